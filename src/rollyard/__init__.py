@@ -1,0 +1,48 @@
+"""The rollout layer for reinforcement learning on language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollyard import engines, rewards
+    from rollyard.episode import Episode
+    from rollyard.errors import InputError, OutOfTokens, RollyardError, SetupError
+    from rollyard.prompts import Layout
+    from rollyard.types import Batch, Group, Prompt, Sample, Sampling, Segment, Turn
+    from rollyard.yard import AsyncYard, Yard
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncYard",
+    "Batch",
+    "Episode",
+    "Group",
+    "InputError",
+    "Layout",
+    "OutOfTokens",
+    "Prompt",
+    "RollyardError",
+    "Sample",
+    "Sampling",
+    "Segment",
+    "SetupError",
+    "Turn",
+    "Yard",
+    "engines",
+    "rewards",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `--help` and reward workers load neither numpy nor aiohttp."""
+    if name in ("engines", "rewards"):
+        return import_module(f"rollyard.{name}")
+    if name in __all__:
+        for home in ("errors", "types", "prompts", "episode", "yard"):
+            if found := getattr(import_module(f"rollyard.{home}"), name, None):
+                return found
+    raise AttributeError(f"module 'rollyard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,146 @@
+"""The interface that every back end implements. `rollyard.engines.contract` tests it."""
+
+import re
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollyard.errors import RollyardError
+from rollyard.seeds import mix
+from rollyard.types import NO_TOKENS, Sampling, Tokens
+
+
+class Refused(RollyardError):
+    """The request itself is wrong, so no replica would take it. Its sample fails."""
+
+
+class Unavailable(RollyardError):
+    """The replica takes no work for now. The request goes elsewhere, and this does not count against it."""
+
+
+class Failed(RollyardError):
+    """The request broke off. It goes on from its tokens, a limited number of times."""
+
+
+@dataclass(slots=True)
+class Request:
+    """One stretch of one sample. `sampling.max_tokens` and `sampling.seed` give way to the fields here."""
+
+    id: str
+    prompt: Tokens  # the same object for all samples of a group
+    sampling: Sampling
+    max_tokens: int
+    sample_seed: int
+    response: Tokens = field(default_factory=NO_TOKENS.view)  # what has followed the prompt so far
+    cache_salt: str | None = None  # requests with different salts share no cache
+
+    @property
+    def seed(self) -> int:
+        """For an engine that takes one seed for a request: a continuation must not reuse earlier noise."""
+        return mix(self.sample_seed, len(self.response))
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [*self.prompt.tolist(), *self.response.tolist()]
+
+
+class Output:
+    """What a request has produced so far. The engine adds to it; the caller may read it at any time."""
+
+    __slots__ = ("cached_tokens", "finish", "logprobs", "routed_experts", "tokens", "versions")
+
+    def __init__(self) -> None:
+        self.tokens = array("i")
+        self.logprobs = array("f")
+        self.finish: Literal["stop", "length", "abort"] | None = None
+        self.cached_tokens: int | None = None
+        # (index of a token, label of the weights from there on); empty if the engine has not said.
+        self.versions: Sequence[tuple[int, str]] = ()
+        # (context and output but for the last token, layers, experts for each token)
+        self.routed_experts: NDArray[np.int16] | None = None
+
+    def add(self, tokens: list[int], logprobs: list[float]) -> None:
+        if len(tokens) != len(logprobs):
+            raise Failed(f"sent {len(tokens)} tokens with {len(logprobs)} logprobs")
+        self.tokens.fromlist(tokens)
+        self.logprobs.fromlist(logprobs)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something about a replica, with the flag that mends it. An error stops a run; a note is for `doctor` only."""
+
+    level: Literal["note", "warning", "error"]
+    text: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Info:
+    """What a replica is. None means that it does not say."""
+
+    kind: str
+    version: str | None = None
+    models: tuple[str, ...] = ()  # every name that the model goes by
+    context_tokens: int | None = None  # the most that prompt and output may have together
+    kv_tokens: int | None = None
+    weights: str | None = None  # the label of the loaded weights
+    findings: list[Finding] = field(default_factory=list)
+    # What to tell a user whose logprobs ignore the temperature, or who gets no routed experts.
+    logprobs_remedy: str = "make the engine return logprobs after temperature scaling"
+    experts_remedy: str = "this engine does not return them"
+    logprobs_follow_cuts: bool = True  # whether they are renormalised after top-k, top-p and min-p
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Load:
+    """How busy a replica is, other people's requests included."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_used: float | None = None  # from 0 to 1
+    tokens: int | None = None  # a counter that rises whenever the engine works
+    paused: bool = False
+
+
+class Engine(ABC):
+    """One replica. A plug-in is built as `Class(target, **options)`, where the target is a model or a URL."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    async def start(self) -> Info:
+        """Get ready, or raise `Unavailable` or `SetupError`. It is called again to see if a lost replica is back."""
+
+    @abstractmethod
+    async def generate(self, request: Request, out: Output) -> None:
+        """Add tokens to `out` as they come, the stop token included, and return once `out.finish` is set.
+
+        It raises only `Refused`, `Unavailable` and `Failed`. After an error or a cancellation the engine
+        drops the request, and `out` keeps every token that had arrived.
+        """
+
+    @abstractmethod
+    async def abort(self, request_id: str) -> None:
+        """Make that `generate` return soon, with its tokens and the finish `abort`. An unknown id is no error."""
+
+    async def load(self) -> Load:
+        return Load()
+
+    async def close(self) -> None:  # noqa: B027
+        """Free what `start` took, even if it failed."""
+
+
+def check_version(kind: str, version: str | None, oldest: str, newest: str) -> list[Finding]:
+    def release(text: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", text)[:2]]
+
+    if version and release(oldest) <= release(version) <= release(newest):
+        return []
+    supported = oldest if oldest == newest else f"{oldest} to {newest}"
+    return [Finding("warning", f"{kind} {version or 'of unknown version'} is not supported; {kind} {supported} is")]

@@ -1,0 +1,42 @@
+"""What rollyard raises. A fault in one sample is not raised: it is that sample's `error`."""
+
+from importlib import import_module
+from typing import Any
+
+
+class RollyardError(Exception):
+    """The message is written for the user, and says what to do next."""
+
+
+class InputError(RollyardError, ValueError):
+    """A file, a row or a setting cannot be used."""
+
+
+class SetupError(RollyardError):
+    """An engine, a model or a package is missing or wrongly set up."""
+
+
+class Stopped(RollyardError):
+    """A run ended before its last sample, and can be resumed."""
+
+
+class OutOfTokens(BaseException):
+    """An agent asked for a turn after its budget or the context was used up. The sample ends as truncated.
+
+    Like a cancellation it is no `Exception`, so that an agent's retry loop does not spin on it.
+    """
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, RollyardError):
+        return str(error)
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def require(module: str, purpose: str, extra: str | None = None) -> Any:
+    """Import an optional package, or say how to get it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        how = f"install rollyard with its `{extra}` extra" if extra else "install it in this environment"
+        raise SetupError(f"{purpose} needs the package {module} ({error}): {how}") from error

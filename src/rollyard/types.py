@@ -1,0 +1,219 @@
+"""The vocabulary, from the command line down to the engines."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from rollyard.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Tokens = NDArray[np.int32]
+Message = dict[str, Any]
+Finish = Literal["stop", "length", "error"]
+
+NO_TOKENS: Tokens = np.empty(0, np.int32)
+MAX_TOKEN_ID = 2**31 - 1
+
+# Field: its kind, and the least and greatest value that every engine takes.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (int, 1, MAX_TOKEN_ID),
+    "temperature": (float, 0, math.inf),
+    "top_p": (float, 1e-9, 1),
+    "top_k": (int, -1, MAX_TOKEN_ID),
+    "min_p": (float, 0, 1),
+    "repetition_penalty": (float, 1e-9, 2),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+}
+
+
+def as_tokens(ids: Any) -> Tokens:
+    """A copy of a flat sequence of token ids. Nothing is rounded or wrapped to make it one."""
+    try:
+        array = np.asarray(ids.tolist() if hasattr(ids, "device") and not isinstance(ids, np.ndarray) else ids)
+    except ValueError:
+        array = np.empty(())
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError("token ids must be a flat list of whole numbers")
+    if array.size and (array.min() < 0 or array.max() > MAX_TOKEN_ID):
+        raise InputError(f"token ids must be from 0 to {MAX_TOKEN_ID}")
+    return array.astype(np.int32)
+
+
+def _is(kind: type, value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and (kind is float or value % 1 == 0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How tokens are drawn. Every field is sent with every request, so a server's own defaults never apply."""
+
+    max_tokens: int = 1024
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    routed_experts: bool = False
+
+    def __post_init__(self) -> None:
+        plain: dict[str, Any] = {}
+        for name, (kind, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if not (_is(kind, value) and low <= value <= high and math.isfinite(value)):
+                least = "above 0" if low == 1e-9 else f"at least {low}"
+                most = f" and at most {high}" if high <= 2 else ""
+                raise InputError(f"{name} must be a {'whole ' * (kind is int)}number, {least}{most}, not {value!r}")
+            plain[name] = kind(value)
+        plain["top_k"] = max(plain["top_k"], 0)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
+            raise InputError(f"stop must be a list of strings, none of them empty, not {self.stop!r}")
+        plain["stop"] = tuple(stop)
+        plain["stop_token_ids"] = tuple(as_tokens(self.stop_token_ids).tolist())
+        if self.seed is not None:
+            if not (_is(int, self.seed) and abs(self.seed) < 2**63):
+                raise InputError(f"seed must be a whole number of at most 63 bits, not {self.seed!r}")
+            plain["seed"] = int(self.seed)
+        for name in ("ignore_eos", "routed_experts"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+    def replace(self, **changes: Any) -> "Sampling":
+        if unknown := changes.keys() - self.__dataclass_fields__.keys():
+            raise InputError(
+                f"{min(unknown)!r} is not a sampling setting; they are {', '.join(self.__dataclass_fields__)}"
+            )
+        return dataclasses.replace(self, **changes) if changes else self
+
+
+@dataclass(slots=True, eq=False)
+class Prompt:
+    """One row of the input, ready to run, or with the reason why it cannot."""
+
+    row: int
+    sampling: Sampling
+    n: int
+    token_ids: Tokens = field(default_factory=NO_TOKENS.copy)
+    text: str | None = None
+    messages: list[Message] | None = None
+    tools: list[dict[str, Any]] | None = None
+    answer: Any = None
+    data_source: str | list[str] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """What the model wrote in answer to one `Episode.generate`."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    text: str | None
+    finish_reason: Finish
+
+
+class Event(msgspec.Struct, array_like=True, gc=False):
+    """One request to one replica. Times are seconds since 1970."""
+
+    kind: str
+    replica: str
+    queued: float
+    start: float
+    end: float
+    prompt_tokens: int
+    tokens: int
+    cached_tokens: int | None
+    outcome: str
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """One context and all that followed it. The four response arrays have the same length."""
+
+    prompt_ids: Tokens
+    response_ids: Tokens
+    response_mask: NDArray[np.int8]
+    logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+    text: str | None = None
+    turns: int = 0
+    routed_experts: NDArray[np.int16] | None = None
+    events: list[Event] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    """One trajectory. It has one segment unless its context was rewritten."""
+
+    row: int
+    sample: int
+    segments: list[Segment]
+    finish_reason: Finish
+    metadata: dict[str, Any]
+    reward: float | None = None
+    reward_info: dict[str, Any] | None = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str | None:
+        return self.segments[-1].text
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(int(np.count_nonzero(segment.response_mask)) for segment in self.segments)
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """The samples of one prompt, in order."""
+
+    prompt: Prompt
+    samples: list[Sample]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Batch:
+    """Whole groups, in the order of the input, and the seed that gives them again."""
+
+    groups: list[Group]
+    seed: int
+
+    @property
+    def samples(self) -> list[Sample]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for group in self.groups for sample in group.samples)
+
+    def __len__(self) -> int:
+        return sum(len(group.samples) for group in self.groups)
+
+    def __repr__(self) -> str:
+        failed = sum(sample.error is not None for sample in self)
+        return f"<Batch of {len(self.groups)} groups, {len(self)} samples, {failed} with an error>"
+
+    def to_arrow(self) -> "pa.Table":
+        """The columns of an output file: one row for each segment."""
+        from rollyard.store.columns import to_table
+        from rollyard.store.records import flatten
+
+        return to_table([record for sample in self for record in flatten(sample)])
