@@ -8,7 +8,7 @@ ABSENT = ("torchvision", "sgl_kernel")
 
 
 class Absent(type):
-    """Any name can be taken from it; to call one is an error."""
+    """Any name can be taken from it; to call a kernel is an error."""
 
     def __getattr__(cls, name):
         if name.startswith("__"):
@@ -16,10 +16,14 @@ class Absent(type):
         return Absent(f"{cls.__name__}.{name}", (), {})
 
     def __call__(cls, *args, **kwargs):
+        if cls.__name__.startswith("torchvision"):
+            return  # the image code asks about its options while it is imported
         raise NotImplementedError(f"{cls.__name__} is not installed")
 
 
 class Module(types.ModuleType):
+    __version__ = "0.28.0"
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)

@@ -18,7 +18,7 @@ transformers==5.19.0 aiohttp anthropic blake3 einops fastapi gguf IPython msgspe
 openai-harmony==0.0.4 meteorjson orjson packaging partial_json_parser pillow prometheus-client psutil pybase64
 pydantic python-multipart pyzmq requests scipy sentencepiece setproctitle tiktoken uvicorn uvloop xgrammar==0.2.9
 xxhash zstandard compressed-tensors==0.18.0 httpx dill jsonschema interegular llguidance soundfile
-""".split()
+"""
 
 
 def pip(home, *words):
@@ -41,7 +41,7 @@ def vllm(home):
 
 
 def sglang(home):
-    pip(home, *SGLANG_NEEDS)
+    pip(home, *SGLANG_NEEDS.split())
     pip(home, "--no-deps", f"sglang=={SGLANG}")
     shutil.copy(HERE / "absent_kernels.py", site(home))
     (site(home) / "absent_kernels.pth").write_text("import absent_kernels; absent_kernels.install()\n")

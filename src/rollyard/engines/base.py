@@ -90,10 +90,10 @@ class Info:
     kv_tokens: int | None = None
     weights: str | None = None  # the label of the loaded weights
     findings: list[Finding] = field(default_factory=list)
-    # What to tell a user whose logprobs ignore the temperature, or who gets no routed experts.
+    # What to tell a user whose logprobs ignore the temperature, or who gets no experts or cache counts.
     logprobs_remedy: str = "make the engine return logprobs after temperature scaling"
     experts_remedy: str = "this engine does not return them"
-    logprobs_follow_cuts: bool = True  # whether they are renormalised after top-k, top-p and min-p
+    cached_remedy: str = "this engine does not count them"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,0 +1,79 @@
+"""`rollyard doctor`."""
+
+import platform
+import resource
+from typing import Annotated
+
+import typer
+
+import rollyard
+from rollyard.cli import options
+from rollyard.errors import RollyardError
+
+_EXTRAS = {
+    "torch": ("local", "the embedded engine"),
+    "transformers": ("chat", "text prompts"),
+    "math-verify": ("math", "the math reward"),
+    "datasets": ("hub", "hub data sets"),
+}
+
+
+def doctor(
+    engines: options.Engines = None,
+    model: options.Model = None,
+    backend: options.Backend = None,
+    engine_option: options.EngineOptions = None,
+    temperature: Annotated[float | None, typer.Option(help="The one that you will use; any, unless given.")] = None,
+) -> None:
+    """Check this installation and each replica, and name the flags that are missing.
+
+    Exit status: 0 if a run can go ahead, 1 if not.
+    """
+    import uvloop
+
+    from rollyard.engines.registry import make_engines
+    from rollyard.fleet.doctor import examine
+
+    _describe_installation()
+    problems = _check_tokenizer(model) if model else 0
+    if not (engines or model):
+        print("Pass --engine URL or --model NAME to check those too.")
+        return
+    pool = make_engines(engines or (), model, backend, options.engine_options(engine_option))
+    for diagnosis in uvloop.run(examine(pool, temperature)):
+        print(f"\n{diagnosis.engine.name}")
+        if info := diagnosis.info:
+            print(f"  {info.kind} {info.version or ''}, serving {info.models[0] if info.models else 'a model'}")
+            sizes = (("context", info.context_tokens), ("KV cache", info.kv_tokens))
+            print("  " + ", ".join(f"{name} {f'{size:,} tokens' if size else 'unknown'}" for name, size in sizes))
+        for finding in diagnosis.findings:
+            print(f"  {finding.level}: {finding.text}")
+            problems += finding.level == "error"
+    print(f"\n{problems} problem{'s' * (problems > 1)} would stop a run." if problems else "\nA run can go ahead.")
+    raise typer.Exit(1 if problems else 0)
+
+
+def _describe_installation() -> None:
+    from importlib import metadata
+
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    print(f"rollyard {rollyard.__version__}, Python {platform.python_version()}")
+    for package, (extra, purpose) in _EXTRAS.items():
+        try:
+            print(f"  {package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            print(f"  note: no {package}; install the `{extra}` extra for {purpose}")
+    if 0 <= files < 16_384:
+        print(f"  note: only {files} files may be open, and each request needs one; raise `ulimit -Hn`")
+
+
+def _check_tokenizer(model: str) -> int:
+    from rollyard.chat import Chat
+
+    try:
+        if not Chat(model).has_template:
+            print(f"  note: {model} has no chat template; chats need --chat-template FILE")
+    except RollyardError as error:
+        print(f"  error: {error}")
+        return 1
+    return 0

@@ -1,0 +1,70 @@
+"""Flags that several commands have, and flags that come from a file."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rollyard.errors import InputError
+
+Engines = Annotated[
+    list[str] | None, typer.Option("--engine", metavar="URL", help="A vLLM or SGLang server. Repeat it for a pool.")
+]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="NAME_OR_DIR", help="Alone, the model to run here. With --engine, only its tokenizer."),
+]
+Backend = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="What runs --model in this process: local (default), vllm, sglang or a plug-in."),
+]
+EngineOptions = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of the back end. Repeat it for more.")
+]
+
+
+def engine_options(pairs: list[str] | None) -> dict[str, Any]:
+    options = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"--engine-option takes KEY=VALUE, not {pair!r}")
+        try:
+            parsed = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            parsed = value
+        options[key.replace("-", "_")] = parsed
+    return options
+
+
+def read_config(context: typer.Context, path: Path | None) -> None:
+    """The file's keys are the command's flags. It sets their defaults, so a flag that is given wins."""
+    if path is None:
+        return
+    import yaml
+
+    try:
+        with path.open("rb") as file:
+            given = yaml.safe_load(file) or {}
+    except (OSError, yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as YAML: {getattr(error, 'strerror', None) or error}") from error
+    if not isinstance(given, dict):
+        raise InputError(f"{path} must hold `flag: value` lines, such as `max-tokens: 256`")
+    flags = {name.lstrip("-").replace("_", "-"): p for p in context.command.params for name in (p.name or "", *p.opts)}
+    del flags["config"]
+    defaults: dict[str, Any] = {}
+    for key, value in given.items():
+        flag = flags.get(str(key).lower().lstrip("-").replace("_", "-"))
+        if flag is None:
+            raise InputError(f"{path}: {key!r} is not a flag of this command; see --help")
+        if flag.name == "engine_option" and isinstance(value, dict):
+            value = [f"{name}={json.dumps(item, default=str)}" for name, item in value.items()]
+        items = value if isinstance(value, list) else [value]
+        if (isinstance(value, list) and not flag.multiple) or any(isinstance(item, dict | list) for item in items):
+            raise InputError(
+                f"{path}: {key!r} takes {'a list of plain values' if flag.multiple else 'one plain value'}"
+            )
+        if value is not None:  # as text, so that it is checked as the flag would be
+            defaults[flag.name or ""] = [str(item) for item in items] if flag.multiple else str(value)
+    context.default_map = defaults

@@ -1,0 +1,142 @@
+"""`rollyard run`."""
+
+import gc
+import os
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from rollyard.cli import options
+from rollyard.errors import InputError, Stopped
+
+if TYPE_CHECKING:
+    from rollyard.filerun import FileRun
+    from rollyard.report.summary import Summary
+    from rollyard.yard import AsyncYard
+
+
+def run(
+    prompts: Annotated[str, typer.Argument(help="A parquet, JSONL, JSON, CSV or text file, or a hub data set.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The output, .parquet or .jsonl.")],
+    model: options.Model = None,
+    engines: options.Engines = None,
+    n: Annotated[int, Option("-n", "--n", help="Samples for each prompt.")] = 1,
+    max_tokens: Annotated[int, Option(help="The budget for a sample's whole response.")] = 1024,
+    seed: Annotated[int | None, Option(help="Random unless given; the output records it.")] = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
+    top_p: Annotated[float, Option(help="1 is off.")] = 1.0,
+    top_k: Annotated[int, Option(help="0 is off.")] = 0,
+    min_p: Annotated[float, Option(help="0 is off.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
+    stop: Annotated[list[str] | None, Option(help="End a turn after this text. Repeat it for more.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end of turn.")] = False,
+    routed_experts: Annotated[bool, Option("--routed-experts", help="Record each token's experts.")] = False,
+    reward: Annotated[
+        str | None, Option(metavar="NAME|FILE.py:FN", help="gsm8k, math, exact_match, f1 or your own function.")
+    ] = None,
+    reward_timeout: Annotated[float, Option(metavar="SECONDS", help="For one call of the reward.")] = 30.0,
+    agent: Annotated[str | None, Option(metavar="FILE.py:FN", help="An async function that plays each sample.")] = None,
+    limit: Annotated[int | None, Option(metavar="ROWS", help="Run only the first rows.")] = None,
+    prompt_column: Annotated[str | None, Option(metavar="NAME", help="If it is not recognised.")] = None,
+    answer_column: Annotated[str | None, Option(metavar="NAME", help="Likewise; a.b reaches inside one.")] = None,
+    chat: Annotated[bool | None, Option(help="Whether a string is a user's message or raw text.")] = None,
+    chat_template: Annotated[Path | None, Option(metavar="FILE", help="A Jinja template for the model's own.")] = None,
+    encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file that is not Unicode.")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="Of a hub data set.")] = None,
+    subset: Annotated[str | None, Option(metavar="NAME", help="Of a hub data set.")] = None,
+    backend: options.Backend = None,
+    dtype: Annotated[str | None, Option(help="Of a model that runs here; float32 on a CPU unless given.")] = None,
+    engine_option: options.EngineOptions = None,
+    concurrency: Annotated[
+        int | None, Option(metavar="SAMPLES", help="Open at once: 1,024 for each replica, and at least 4,096.")
+    ] = None,
+    stall: Annotated[float, Option(metavar="SECONDS", help="The shortest silence that can be a stall.")] = 15.0,
+    pool_wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait while no replica is up.")] = 60.0,
+    probe: Annotated[bool, Option(help="Check the replicas' weights and logprobs with tiny requests.")] = True,
+    resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    config: Annotated[
+        Path | None, Option(metavar="FILE.yaml", callback=options.read_config, is_eager=True, help="Flags from a file.")
+    ] = None,
+) -> None:
+    """Generate and score samples for each prompt.
+
+    Exit status: 0 if every sample is good, 1 if some have an error or the run was stopped, 2 if it was refused.
+    """
+    if resume and overwrite:
+        raise InputError("pass --resume or --overwrite, not both")
+    # Imports and samples make many objects and few cycles, so the usual thresholds waste a tenth of the CPU.
+    gc.set_threshold(200_000, 20, 20)
+    import uvloop
+
+    from rollyard.call import Call
+    from rollyard.filerun import FileRun
+    from rollyard.prompts import Layout
+    from rollyard.types import Sampling
+    from rollyard.yard import AsyncYard
+
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop or (),
+        ignore_eos=ignore_eos,
+        seed=seed,
+        routed_experts=routed_experts,
+    )
+    layout = Layout(
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        chat=chat,
+        encoding=encoding,
+        split=split,
+        subset=subset,
+    )
+    if not (model or engines):
+        raise InputError("there is nothing to generate with: pass --model, or --engine with a server's URL")
+    call = Call.of(n, sampling, reward, agent, layout, limit, reward_timeout, None)
+    yard = AsyncYard(
+        engines or (),
+        model=model,
+        backend=backend,
+        dtype=dtype,
+        chat_template=chat_template,
+        engine_options=options.engine_options(engine_option),
+        concurrency=concurrency,
+        stall_s=stall,
+        pool_wait_s=pool_wait,
+        probe=probe,
+    )
+    job = FileRun(
+        prompts, out, "resume" if resume else "overwrite" if overwrite else "new", call, seed is not None, agent, dtype
+    )
+    summary = uvloop.run(_until_signal(job, yard))
+    print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {job.call.sampling.seed})"]))
+    raise typer.Exit(1 if summary.errors else 0)
+
+
+async def _until_signal(job: "FileRun", yard: "AsyncYard") -> "Summary":
+    """The first signal stops the run in good order. A second one ends the process, which loses no finished sample."""
+    import asyncio
+
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(job.run(yard))
+    signals = signal.SIGINT, signal.SIGTERM
+
+    def stop(number: int, frame: object) -> None:
+        for each in signals:
+            signal.signal(each, signal.SIG_DFL)
+        os.write(2, b"stopping; interrupt again to quit at once\n")
+        loop.call_soon_threadsafe(task.cancel)
+
+    for number in signals:
+        signal.signal(number, stop)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise Stopped("interrupted before any work") from None

@@ -1,0 +1,33 @@
+"""A URL whose program is not known yet. It is found out at each start, as a server may come up late, or change."""
+
+from rollyard.engines.base import Engine, Info, Load, Output, Request
+from rollyard.engines.http import Connection, HttpEngine
+from rollyard.engines.sglang_http import SglangServer, model_info
+from rollyard.engines.vllm_http import VllmServer
+
+
+class Server(Engine):
+    def __init__(
+        self, url: str, *, api_key: str | None = None, seeds: bool | None = None, experts_per_token: int | None = None
+    ) -> None:
+        self._connection = Connection(url, api_key)
+        super().__init__(self._connection.name)
+        self._sglang = SglangServer(self._connection, seeds=seeds, experts_per_token=experts_per_token)
+        self._vllm = VllmServer(self._connection)
+        self._adapter: HttpEngine = self._vllm
+
+    async def start(self) -> Info:
+        self._adapter = self._sglang if await model_info(self._connection) else self._vllm
+        return await self._adapter.start()
+
+    async def generate(self, request: Request, out: Output) -> None:
+        await self._adapter.generate(request, out)
+
+    async def abort(self, request_id: str) -> None:
+        await self._adapter.abort(request_id)
+
+    async def load(self) -> Load:
+        return await self._adapter.load()
+
+    async def close(self) -> None:
+        await self._connection.close()

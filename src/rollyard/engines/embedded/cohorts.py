@@ -1,0 +1,88 @@
+"""The runner for every other model. It uses the model's own attention and cache, and asks nothing more of it."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollyard.engines.embedded.sequence import Sequence
+
+
+@dataclass(slots=True)
+class _Cohort:
+    """Sequences that began together from one context, so they share its prefill and never need padding."""
+
+    members: list[Sequence]
+    rows: list[int]  # each member's row in the cache
+    cache: Any = None
+    width: int = 1
+
+
+class CohortRunner:
+    """With `cached` off, each step computes the whole context again: slow, but right for any model."""
+
+    kv_tokens: int | None = None
+
+    def __init__(self, model: Any, max_sequences: int, cached: bool) -> None:
+        self._model, self._max_sequences, self._cached = model, max_sequences, cached
+        takes = inspect.signature(model.forward).parameters
+        self._cache_name = "cache_params" if "cache_params" in takes else "past_key_values"
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._cohorts: list[_Cohort] = []
+        self._waiting: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self._waiting:
+            self._waiting.remove(sequence)
+        for cohort in self._cohorts:
+            if sequence in cohort.members:
+                index = cohort.members.index(sequence)
+                del cohort.members[index], cohort.rows[index]
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.members]
+
+    def counts(self) -> tuple[int, int, float | None]:
+        return sum(len(cohort.members) for cohort in self._cohorts), len(self._waiting), None
+
+    def routed_experts(self, sequence: Sequence) -> np.ndarray | None:
+        return None
+
+    def step(self) -> tuple[list[Sequence], torch.Tensor]:
+        ready = [sequence for cohort in self._cohorts for sequence in cohort.members]
+        logits = [self._decode(cohort) for cohort in self._cohorts]
+        while self._waiting and len(ready) < self._max_sequences:
+            first = self._waiting[0]
+            same = (
+                s for s in self._waiting if (s.tokens, s.request.cache_salt) == (first.tokens, first.request.cache_salt)
+            )
+            members = list(same)[: self._max_sequences]
+            self._waiting = [sequence for sequence in self._waiting if sequence not in members]
+            for sequence in members:
+                sequence.cached = 0 if sequence is first else len(first.tokens)
+            self._cohorts.append(cohort := _Cohort(members, [0] * len(members)))
+            logits.append(self._forward(cohort, [first.tokens]).expand(len(members), -1))
+            ready += members
+        return ready, torch.cat(logits)
+
+    def _decode(self, cohort: _Cohort) -> torch.Tensor:
+        if not self._cached:
+            return self._forward(cohort, [sequence.tokens for sequence in cohort.members])
+        if cohort.rows != list(range(cohort.width)):
+            cohort.cache.reorder_cache(torch.tensor(cohort.rows, device=self._model.device))
+            cohort.width = len(cohort.rows)
+            cohort.rows = list(range(cohort.width))
+        return self._forward(cohort, [sequence.tokens[-1:] for sequence in cohort.members])
+
+    def _forward(self, cohort: _Cohort, tokens: list[list[int]]) -> torch.Tensor:
+        cache = {self._cache_name: cohort.cache} if self._cached else {}
+        ids = torch.tensor(tokens, device=self._model.device)
+        result = self._model(input_ids=ids, use_cache=self._cached, **cache, **self._last_only)
+        cohort.cache = getattr(result, self._cache_name) if self._cached else None
+        return result.logits[:, -1]  # type: ignore[no-any-return]

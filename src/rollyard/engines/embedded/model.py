@@ -1,0 +1,97 @@
+"""Loading a model, and choosing the fastest runner that agrees with its plain forward pass."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from rollyard.engines.base import Request
+from rollyard.engines.embedded import attention
+from rollyard.engines.embedded.cohorts import CohortRunner
+from rollyard.engines.embedded.packed import PackedRunner
+from rollyard.engines.embedded.sequence import Runner, Sequence
+from rollyard.errors import SetupError, describe
+from rollyard.types import Sampling
+
+log = logging.getLogger("rollyard")
+_DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+MOST_KV_TOKENS = 1 << 20  # the trie costs about 300 bytes of host memory for each
+
+
+def load_model(name: str, dtype: str | None, device: str | None, trust_remote_code: bool) -> Any:
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = _DTYPES.get(dtype or "", dtype) or ("float32" if device == "cpu" else "auto")
+    if dtype not in ("auto", *_DTYPES.values()):
+        raise SetupError(f"{dtype!r} is not a dtype: use float32, bfloat16, float16 or auto")
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+        model = model.to(device).eval().requires_grad_(False)
+    except Exception as error:
+        raise SetupError(
+            f"{name} cannot be loaded as a causal language model on {device}: {describe(error)}"
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise SetupError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random")
+    return model
+
+
+def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None) -> Runner:
+    on_cpu = model.device.type == "cpu"
+    # A CPU is compute-bound at a few dozen rows, so more would only make each step longer.
+    step_tokens, max_sequences = (1024, max_sequences or 128) if on_cpu else (8192, max_sequences or 512)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    texts = np.random.default_rng(0).integers(0, vocabulary, (2, 8), dtype=np.int32)
+    texts[1, :5] = texts[0, :5]
+    expected = model(input_ids=torch.tensor(texts.tolist(), device=model.device)).logits.float().log_softmax(-1)
+    own = model.config._attn_implementation
+    try:
+        if not model._supports_attention_backend:
+            raise NotImplementedError("its attention cannot be replaced")
+        model.set_attn_implementation(attention.NAME)
+        trial = PackedRunner(model, 64, step_tokens, max_sequences)
+        _compare(trial, texts, expected, model.dtype)
+        kv_tokens = kv_tokens or min(_kv_bytes(model.device) // trial.pool.bytes_per_token, MOST_KV_TOKENS)
+        return PackedRunner(model, kv_tokens, step_tokens, max_sequences)
+    except Exception as error:
+        log.info("this model runs one group at a time, which is slower: %s", describe(error))
+        if model.config._attn_implementation != own:
+            model.set_attn_implementation(own)
+    max_sequences = min(max_sequences, 64)  # nothing bounds these caches but their number
+    try:
+        _compare(CohortRunner(model, max_sequences, cached=True), texts, expected, model.dtype)
+    except Exception as error:
+        log.warning("this model's cache cannot be used, so each token costs a whole pass: %s", describe(error))
+        return CohortRunner(model, max_sequences, cached=False)
+    return CohortRunner(model, max_sequences, cached=True)
+
+
+def _compare(runner: Runner, texts: np.ndarray, expected: torch.Tensor, dtype: torch.dtype) -> None:
+    """Two samples of one prompt and a shorter prompt beside them: a prefill and two decodes each."""
+    cases = [(0, 5), (1, 5), (1, 3)]
+    sequences = {Sequence.of(Request("", texts[text, :size], Sampling(), 3, 0)): text for text, size in cases}
+    for sequence in sequences:
+        runner.add(sequence)
+    for _ in range(3):
+        for sequence, logits in zip(*runner.step(), strict=True):
+            text, size = sequences[sequence], len(sequence.tokens)
+            gap = float((logits.float().log_softmax(-1) - expected[text, size - 1]).nan_to_num(torch.inf).abs().mean())
+            if gap > (1e-3 if dtype == torch.float32 else 0.25):
+                raise ArithmeticError(f"logprobs were {gap:.2g} off those of a plain forward pass")
+            sequence.tokens.append(int(texts[text, size]))
+
+
+def _kv_bytes(device: torch.device) -> int:
+    """Half of a GPU's free memory, which leaves room for a step; on a CPU, a share that other programs can spare."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 2
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        memory = min(memory, int(text))
+    return min(memory // 8, 8 << 30)

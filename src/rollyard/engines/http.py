@@ -1,0 +1,272 @@
+"""HTTP to one replica: no cap on connections, no limit on a request's time, and cheap streams.
+
+A stream is not woken for each event. Its bytes gather in aiohttp's buffer and are parsed together, on a shared
+tick and at its end, which costs a fraction of the CPU and delays no finished request.
+"""
+
+import asyncio
+import os
+import re
+import socket
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unavailable
+from rollyard.errors import InputError, RollyardError, describe
+from rollyard.types import NO_TOKENS
+
+CONTROL_TIMEOUT_S = 10.0
+TICK_S = 0.1
+TICK_S_PER_STREAM = 1e-3  # so that a crowded replica costs at most a thousand reads a second
+BUFFER_BYTES = 1 << 24  # aiohttp stops reading a socket when its buffer is full; the tick empties it long before
+IDLE_S = 4.0  # under uvicorn's 5 s, after which the server closes an idle connection
+
+_encode = msgspec.json.Encoder().encode
+_SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(\{.*\})? +(\S+)", re.MULTILINE)
+
+
+class WrongRoute(Unavailable):
+    """The server lacks the route, or forbids it."""
+
+
+def normal_url(address: str) -> str:
+    """Accept an address as people write it: without a scheme, or with OpenAI's `/v1` after it."""
+    try:
+        url = URL(address if "://" in address else f"http://{address}")
+    except ValueError as error:
+        raise InputError(f"{address!r} is not an engine's URL: {error}") from error
+    if url.scheme not in ("http", "https") or not url.host:
+        raise InputError(f"{address!r} is not an engine's URL, such as http://localhost:8000")
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def error_for(status: int | None, message: str) -> RollyardError:
+    if status in (400, 413, 422):
+        return Refused(message)
+    if status in (403, 404, 405):
+        return WrongRoute(message)
+    if status == 401:
+        return Unavailable(f"{message}; set ROLLYARD_API_KEY to the server's key")
+    return Unavailable(message) if status in (429, 502, 503) else Failed(message)
+
+
+def _message(body: bytes) -> str:
+    try:
+        found = msgspec.json.decode(body)
+        while isinstance(found, dict):
+            found = found.get("error") or found.get("message") or found["detail"]
+    except (msgspec.DecodeError, KeyError):
+        found = body.decode(errors="replace")
+    return str(found).strip()[:500]
+
+
+def _socket(address: Any) -> socket.socket:
+    """Keep-alive probes find a peer that vanished, which no time limit here would."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    return made
+
+
+class _Stream:
+    """Hands the complete server-sent events in a response's buffer to `parse`, as lines of JSON."""
+
+    __slots__ = ("_content", "_parse", "_rest")
+
+    def __init__(self, content: aiohttp.StreamReader, parse: Callable[[bytes], None]) -> None:
+        self._content, self._parse, self._rest = content, parse, b""
+
+    def drain(self) -> None:
+        # The public read raises once the connection is lost, though tokens may still wait in the buffer.
+        data = self._rest + self._content._read_nowait(-1)
+        end = data.rfind(b"\n") + 1
+        self._rest = data[end:]
+        if not end:
+            return
+        # JSON has no raw line breaks, so a field name after one is never part of a payload.
+        lines = (b"\n" + data[:end]).replace(b"\ndata:", b"\n")
+        if (done := lines.find(b"[DONE]", -16)) >= 0 and lines[done - 2 : done].strip() == b"":
+            lines = lines[:done]
+        if b"\n:" in lines:
+            lines = re.sub(rb"\n:.*", b"", lines)
+        try:
+            self._parse(lines)
+        except (msgspec.DecodeError, ValueError, OverflowError) as error:
+            raise Failed(f"sent a reply that cannot be read: {error}") from error
+
+    def tick(self) -> None:
+        try:
+            self.drain()
+        except RollyardError as error:
+            self._parse = _ignore  # what follows a broken event must not be added after the gap
+            self._content.set_exception(error)
+
+
+def _ignore(lines: bytes) -> None:
+    pass
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = normal_url(url)
+        self.name = str(URL(self.url).with_user(None))
+        self._key = api_key or os.environ.get("ROLLYARD_API_KEY")
+        self._session: aiohttp.ClientSession | None = None
+        self._routes: dict[str, URL] = {}
+        self._streams: set[_Stream] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def _http(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S, socket_factory=_socket),
+                timeout=aiohttp.ClientTimeout(total=None),
+                headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **key},
+                cookie_jar=aiohttp.DummyCookieJar(),
+                read_bufsize=BUFFER_BYTES,
+            )
+        return self._session
+
+    async def call(self, route: str, body: Any = None) -> bytes:
+        """A short control call: a GET, or a POST of `body`."""
+        method, data = ("GET", None) if body is None else ("POST", _encode(body))
+        try:
+            async with (
+                asyncio.timeout(CONTROL_TIMEOUT_S),
+                self._http.request(method, self.url + route, data=data) as reply,
+            ):
+                content = await reply.read()
+        except TimeoutError as error:
+            raise Unavailable(f"gave no answer to {route} in {CONTROL_TIMEOUT_S:.0f} s") from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unavailable(f"cannot be reached ({error})") from error
+        if not reply.ok:
+            raise error_for(reply.status, f"answered {route} with {reply.status}: {_message(content)}")
+        return content
+
+    async def get(self, route: str) -> dict[str, Any]:
+        """The object at a route, which is empty where the server has none."""
+        try:
+            found = msgspec.json.decode(await self.call(route))
+        except (WrongRoute, Refused, Failed, msgspec.DecodeError):
+            return {}
+        return found if isinstance(found, dict) else {}
+
+    async def metrics(self, *names: str) -> dict[str, list[tuple[str, float]]]:
+        """Labels and value of each series with one of these names. A full parser would cost 100 times as much."""
+        try:
+            page = (await self.call("/metrics")).decode(errors="replace")
+        except (WrongRoute, Refused, Failed):
+            return {}
+        found: dict[str, list[tuple[str, float]]] = {}
+        wanted = "\n".join(line for line in page.splitlines() if line.startswith(names))
+        for name, labels, value in _SAMPLE.findall(wanted):
+            if name in names:
+                found.setdefault(name, []).append((labels, float(value)))
+        return found
+
+    async def stream(self, route: str, body: Any, parse: Callable[[bytes], None]) -> None:
+        url = self._routes.get(route) or self._routes.setdefault(route, URL(self.url + route))
+        try:
+            response = await self._http.post(url, data=_encode(body))
+        except aiohttp.ClientConnectorError as error:
+            raise Unavailable(f"cannot be reached ({error})") from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise Failed(f"dropped the connection ({describe(error)})") from error
+        content = response.content
+        stream = _Stream(content, parse)
+        try:
+            if response.status != 200:
+                raise error_for(response.status, f"answered {response.status}: {_message(await response.read())}")
+            self._streams.add(stream)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(TICK_S, self._tick)
+            try:
+                if lost := content.exception():
+                    raise lost
+                await content.wait_eof()
+            except BaseException:
+                stream.tick()
+                raise
+            stream.drain()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise Failed(f"dropped the connection ({describe(error)})") from error
+        finally:
+            self._streams.discard(stream)
+            if not content.is_eof():
+                response.close()  # hanging up is what makes the engine drop the request
+
+    def _tick(self) -> None:
+        for stream in self._streams:
+            stream.tick()
+        wait = max(TICK_S, TICK_S_PER_STREAM * len(self._streams))
+        self._timer = asyncio.get_running_loop().call_later(wait, self._tick) if self._streams else None
+
+    async def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._session:
+            await self._session.close()
+        self._timer = self._session = None
+
+
+class HttpEngine(Engine):
+    """What the HTTP adapters share: a connection, the context as JSON, and an abort that always ends the request."""
+
+    def __init__(self, url: str | Connection, *, api_key: str | None = None) -> None:
+        self.connection = url if isinstance(url, Connection) else Connection(url, api_key)
+        super().__init__(self.connection.name)
+        self._prompt, self._prompt_json = NO_TOKENS, b"[]"
+        self._open: dict[str, asyncio.Timeout] = {}
+
+    @abstractmethod
+    async def _stream(self, request: Request, out: Output) -> None: ...
+
+    @abstractmethod
+    async def _ask_to_abort(self, request_id: str) -> None: ...
+
+    def _context(self, request: Request) -> msgspec.Raw:
+        if request.prompt is not self._prompt:  # a group's samples start one after another
+            self._prompt, self._prompt_json = request.prompt, _encode(request.prompt.tolist())
+        if not len(request.response):
+            return msgspec.Raw(self._prompt_json)
+        return msgspec.Raw(b"%s,%s" % (self._prompt_json[:-1], _encode(request.response.tolist())[1:]))
+
+    async def generate(self, request: Request, out: Output) -> None:
+        try:
+            async with asyncio.timeout(None) as self._open[request.id]:
+                await self._stream(request, out)
+        except TimeoutError:
+            out.finish = out.finish or "abort"
+        except Failed:
+            if not out.finish:
+                raise
+        finally:
+            del self._open[request.id]
+        if not out.finish:
+            raise Failed("ended the stream before the request had finished")
+
+    async def abort(self, request_id: str) -> None:
+        """Ask the server, whose last event has the weight versions. Hang up if it cannot be asked or does nothing."""
+        grace_s = 2.0
+        if request_id in self._open:
+            try:
+                await self._ask_to_abort(request_id)
+            except RollyardError:
+                grace_s = 0.0
+        if (limit := self._open.get(request_id)) and limit.when() is None:
+            limit.reschedule(asyncio.get_running_loop().time() + grace_s)
+
+    async def close(self) -> None:
+        await self.connection.close()
+
+
+def total(series: list[tuple[str, float]] | None) -> int | None:
+    return None if series is None else int(sum(value for _, value in series))

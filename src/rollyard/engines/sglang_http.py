@@ -1,0 +1,96 @@
+"""An SGLang server, through its native `/generate` route."""
+
+import asyncio
+import re
+from typing import Any
+
+import msgspec
+
+from rollyard.engines.base import Finding, Info, Load, Output, Request, Unavailable
+from rollyard.engines.http import Connection, HttpEngine, total
+from rollyard.engines.sglang_wire import Chunk, Dialect
+from rollyard.errors import RollyardError
+
+_decoder = msgspec.json.Decoder(Chunk)
+
+
+async def model_info(connection: Connection) -> dict[str, Any]:
+    """Empty unless the server is SGLang."""
+    found = await connection.get("/model_info") or await connection.get("/get_model_info")
+    return found if "model_path" in found else {}
+
+
+def _experts_per_token(model: str) -> int | None:
+    try:
+        from transformers import AutoConfig
+
+        return int(AutoConfig.from_pretrained(model).get_text_config().num_experts_per_tok)
+    except Exception:  # the folder may be one that only the server sees
+        return None
+
+
+class SglangServer(HttpEngine):
+    def __init__(
+        self,
+        url: str | Connection,
+        *,
+        api_key: str | None = None,
+        seeds: bool | None = None,
+        experts_per_token: int | None = None,
+    ) -> None:
+        super().__init__(url, api_key=api_key)
+        self._seeds, self._experts_per_token = seeds, experts_per_token
+        self._dialect = Dialect(self.name, {}, {}, seeds)
+
+    async def start(self) -> Info:
+        http = self.connection
+        model = await model_info(http)
+        if not model:
+            raise Unavailable("does not answer at /model_info, so it is not an SGLang server that is ready")
+        server = await http.get("/server_info") or await http.get("/get_server_info")
+        dialect = Dialect(self.name, server, model, self._seeds)
+        if "sampling_mask_max_tokens" in server:
+            dialect.vocabulary = await self._vocabulary()
+        if server.get("enable_return_routed_experts") and not self._experts_per_token:
+            self._experts_per_token = await asyncio.to_thread(_experts_per_token, model["model_path"])
+        dialect.experts_per_token, self._dialect = self._experts_per_token, dialect
+        info = dialect.info()
+        if server.get("incremental_streaming_output") is False:
+            text = "repeats all earlier tokens in each event; start it with --incremental-streaming-output"
+            info.findings.append(Finding("warning", text))
+        if server.get("enable_metrics") is False:
+            info.findings.append(Finding("note", "does not report its load; start it with --enable-metrics"))
+        return info
+
+    async def _vocabulary(self) -> int | None:
+        """No route gives its size, but the refusal of an impossible number of logprobs does."""
+        body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
+        try:
+            await self.connection.call("/generate", body | {"top_logprobs_num": 2**31 - 1})
+        except RollyardError as refusal:
+            if found := re.search(r"\[0, (\d+)\]", str(refusal)):
+                return int(found[1])
+        return None
+
+    async def _stream(self, request: Request, out: Output) -> None:
+        dialect = self._dialect
+
+        def read(lines: bytes) -> None:
+            if not (lines := lines.rstrip()):
+                return
+            # In a cumulative stream the last event has everything, and the others need no parsing.
+            last = _decoder.decode(lines[lines.rfind(b"\n") + 1 :])
+            for chunk in [last] if last.first == 0 else _decoder.decode_lines(lines):
+                dialect.read(chunk, request, out)
+
+        await self.connection.stream("/generate", dialect.body(request) | {"input_ids": self._context(request)}, read)
+
+    async def _ask_to_abort(self, request_id: str) -> None:
+        await self.connection.call("/abort_request", {"rid": request_id})
+
+    async def load(self) -> Load:
+        names = ("num_running_reqs", "num_queue_reqs", "token_usage", "realtime_tokens_total")
+        found = await self.connection.metrics(*(f"sglang:{name}" for name in names))
+        running, waiting, usage, tokens = (found.get(f"sglang:{name}") for name in names)
+        kv_used = max(value for _, value in usage) if usage else None
+        return Load(running=total(running), waiting=total(waiting), kv_used=kv_used, tokens=total(tokens))

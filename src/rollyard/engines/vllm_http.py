@@ -1,0 +1,216 @@
+"""A vLLM server: its token route, or `/v1/completions` where that is switched off."""
+
+import base64
+import io
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rollyard.engines.base import Failed, Finding, Info, Load, Output, Refused, Request, Unavailable, check_version
+from rollyard.engines.http import Connection, HttpEngine, WrongRoute, error_for, total
+
+VERSIONS = ("0.32", "0.35")
+TOKEN_ROUTE, TEXT_ROUTE = "/inference/v1/generate", "/v1/completions"
+_USAGE = {"include_usage": True}
+
+
+class _Chosen(msgspec.Struct, gc=False):
+    logprob: float
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    content: list[_Chosen] | None = None
+    token_logprobs: list[float] | None = None
+
+
+class _Span(msgspec.Struct, gc=False):
+    version: str
+    start: int
+
+
+class _Choice(msgspec.Struct, gc=False):
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    text: str | None = None
+    weight_versions: list[_Span] | None = None
+    routed_experts: str | None = None
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens_details: _Details | None = None
+
+
+class _Error(msgspec.Struct, gc=False):
+    message: str = ""
+    code: int | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: _Error | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode_lines
+
+
+def sampling_params(request: Request) -> dict[str, Any]:
+    sampling = request.sampling
+    return {
+        "n": 1,
+        "max_tokens": request.max_tokens,
+        "min_tokens": 0,
+        "seed": request.seed,
+        "logprobs": 0,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "stop": list(sampling.stop),
+        "stop_token_ids": list(sampling.stop_token_ids),
+        "ignore_eos": sampling.ignore_eos,
+        "skip_special_tokens": False,  # a stop string may spell one
+    }
+
+
+def finish(out: Output, reason: str) -> None:
+    if reason not in ("stop", "length", "abort"):
+        raise Failed(f"ended the request with the reason {reason!r}")
+    out.finish = reason  # type: ignore[assignment]
+
+
+def _read(lines: bytes, out: Output) -> None:
+    for chunk in _decode(lines):
+        for choice in chunk.choices or ():
+            if tokens := choice.token_ids:
+                found = choice.logprobs or _Logprobs()
+                out.add(
+                    tokens, [entry.logprob for entry in found.content] if found.content else found.token_logprobs or []
+                )
+            elif tokens is None and choice.text:
+                raise Refused("sent text without token ids; it needs a vLLM that knows return_token_ids")
+            if choice.finish_reason:
+                if choice.weight_versions:
+                    out.versions = [(span.start, span.version) for span in choice.weight_versions]
+                if choice.routed_experts:
+                    out.routed_experts = np.load(io.BytesIO(base64.b64decode(choice.routed_experts))).astype(np.int16)
+                finish(out, choice.finish_reason)
+        if chunk.usage and chunk.usage.prompt_tokens_details:
+            out.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens
+        if chunk.error:
+            raise error_for(chunk.error.code, f"reported an error: {chunk.error.message}")
+
+
+class VllmServer(HttpEngine):
+    def __init__(self, url: str | Connection, *, api_key: str | None = None) -> None:
+        super().__init__(url, api_key=api_key)
+        self._model = ""
+        self._route = TOKEN_ROUTE
+        self._has_dev_routes = False
+
+    async def start(self) -> Info:
+        http = self.connection
+        cards = [card for card in (await http.get("/v1/models")).get("data") or () if not card.get("parent")]
+        if not cards:
+            raise Unavailable(
+                "lists no model at /v1/models, so it is neither a vLLM nor an SGLang server that is ready"
+            )
+        self._model = cards[0]["id"]
+        version = (await http.get("/version")).get("version")
+        findings = check_version("vLLM", version, *VERSIONS)
+        self._route = TOKEN_ROUTE if await self._has_token_route() else TEXT_ROUTE
+        if self._route == TEXT_ROUTE:
+            text = "uses /v1/completions, which names no weight versions or experts; start it with --enable-scale-out"
+            findings.append(Finding("warning", text))
+        weights = (await http.get("/weight_info")).get("weight_version")
+        self._has_dev_routes = weights is not None
+        if not self._has_dev_routes:
+            findings.append(
+                Finding("note", "has no routes for pausing or weights; start it with VLLM_SERVER_DEV_MODE=1")
+            )
+        caches = (await http.metrics("vllm:cache_config_info")).get("vllm:cache_config_info", [])
+        sizes = [dict(re.findall(r'(\w+)="([^"]*)"', labels)) for labels, _ in caches]
+        if not sizes:
+            findings.append(
+                Finding("note", "does not report its load at /metrics; start it without --disable-log-stats")
+            )
+        if any(size.get("enable_prefix_caching") == "False" for size in sizes):
+            findings.append(
+                Finding("warning", "computes each prompt for every sample; start it with --enable-prefix-caching")
+            )
+        return Info(
+            kind="vLLM",
+            version=version,
+            models=tuple(dict.fromkeys(name for card in cards for name in (card.get("root"), card["id"]) if name)),
+            context_tokens=cards[0].get("max_model_len"),
+            kv_tokens=sum(_number(size, "block_size") * _number(size, "num_gpu_blocks") for size in sizes) or None,
+            weights=weights,
+            findings=findings,
+            logprobs_remedy="start it with --logprobs-mode processed_logprobs",
+            experts_remedy="start it with --enable-scale-out --enable-return-routed-experts",
+            cached_remedy="start it with --enable-prompt-tokens-details",
+        )
+
+    async def _has_token_route(self) -> bool:
+        """An empty request is refused as malformed where the route is open, and starts nothing."""
+        try:
+            await self.connection.call(TOKEN_ROUTE, {})
+        except WrongRoute:
+            return False
+        except (Refused, Failed, Unavailable):
+            pass
+        return True
+
+    async def _stream(self, request: Request, out: Output) -> None:
+        params = sampling_params(request)
+        body = {"model": self._model, "request_id": request.id, "stream": True, "stream_options": _USAGE}
+        if request.cache_salt:
+            body["cache_salt"] = request.cache_salt
+        route = self._route
+        if route == TOKEN_ROUTE:
+            params["detokenize"] = bool(request.sampling.stop)
+            body |= {"token_ids": self._context(request), "sampling_params": params}
+        else:
+            body |= {"prompt": self._context(request), "return_token_ids": True, "add_special_tokens": False, **params}
+        try:
+            await self.connection.stream(route, body, lambda lines: _read(lines, out))
+        except WrongRoute:
+            if route == TEXT_ROUTE:
+                raise
+            self._route = TEXT_ROUTE
+            await self._stream(request, out)
+
+    async def _ask_to_abort(self, request_id: str) -> None:
+        if self._route == TOKEN_ROUTE:
+            await self.connection.call(
+                "/inference/v1/abort_requests", {"request_ids": [f"generate-tokens-{request_id}"]}
+            )
+        else:
+            await self.connection.call("/abort_requests", {"request_ids": [f"cmpl-{request_id}-0"]})
+
+    async def load(self) -> Load:
+        names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        names += ("generation_tokens_total", "prompt_tokens_total")  # type: ignore[assignment]
+        found = await self.connection.metrics(*(f"vllm:{name}" for name in names))
+        running, waiting, usage, generated, prompted = (found.get(f"vllm:{name}") for name in names)
+        return Load(
+            running=total(running),
+            waiting=total(waiting),
+            kv_used=sum(value for _, value in usage) / len(usage) if usage else None,
+            tokens=total(generated + (prompted or [])) if generated else None,
+            paused=self._has_dev_routes and bool((await self.connection.get("/is_paused")).get("is_paused")),
+        )
+
+
+def _number(labels: dict[str, str], name: str) -> int:
+    return int(labels[name]) if labels.get(name, "").isdigit() else 0

@@ -1,0 +1,95 @@
+"""vLLM's async engine in this process. It keeps its engine core in a child process of its own."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request, Unavailable, check_version
+from rollyard.engines.vllm_http import VERSIONS, finish, sampling_params
+from rollyard.errors import RollyardError, SetupError, describe, require
+
+
+class VllmEngine(Engine):
+    """The options are those of `vllm.AsyncEngineArgs`."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        super().__init__("vllm")
+        self._options = {"model": model, "logprobs_mode": "processed_logprobs", "disable_log_stats": True, **options}
+        self._llm: Any = None
+        self._open = 0
+
+    def _build(self) -> Any:
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(**self._options))
+
+    async def start(self) -> Info:
+        version = require("vllm", "The vllm back end").__version__
+        if self._llm is None:
+            try:
+                self._llm = await asyncio.to_thread(self._build)
+            except Exception as error:
+                raise SetupError(f"vLLM did not start: {describe(error)}") from error
+        if self._llm.errored:
+            raise Unavailable("has died; see vLLM's log")
+        config = self._llm.vllm_config
+        return Info(
+            kind="vLLM",
+            version=version,
+            models=(self._options["model"],),
+            context_tokens=config.model_config.max_model_len,
+            kv_tokens=(config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size or None,
+            weights=await self._llm.get_weight_version(),
+            findings=check_version("vLLM", version, *VERSIONS),
+            logprobs_remedy="leave out the option logprobs_mode",
+            experts_remedy="pass --engine-option enable_return_routed_experts=true",
+        )
+
+    async def generate(self, request: Request, out: Output) -> None:
+        from vllm.exceptions import VLLMClientError
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        prompt = {"prompt_token_ids": request.token_ids, "cache_salt": request.cache_salt}
+        self._open += 1
+        try:
+            params = SamplingParams(
+                **sampling_params(request), detokenize=bool(request.sampling.stop), output_kind=RequestOutputKind.DELTA
+            )
+            async with contextlib.aclosing(self._llm.generate(prompt, params, request.id)) as results:
+                async for result in results:
+                    _read(result, out)
+        except RollyardError:
+            raise
+        except (ValueError, VLLMClientError) as error:
+            raise Refused(f"refused the request: {error}") from error
+        except Exception as error:
+            raise Failed(f"failed with {describe(error.__cause__ or error)}") from error
+        finally:
+            self._open -= 1
+
+    async def abort(self, request_id: str) -> None:
+        await self._llm.abort(request_id)
+
+    async def load(self) -> Load:
+        return Load(running=self._open)
+
+    async def close(self) -> None:
+        if llm := self._llm:
+            self._llm = None
+            llm.shutdown()
+
+
+def _read(result: Any, out: Output) -> None:
+    (choice,) = result.outputs
+    tokens = list(choice.token_ids)
+    out.add(tokens, [step[token].logprob for token, step in zip(tokens, choice.logprobs or (), strict=False)])
+    if out.cached_tokens is None:
+        out.cached_tokens = result.num_cached_tokens
+    if choice.finish_reason:
+        out.versions = [(span.start, span.version) for span in choice.weight_versions or ()]
+        if choice.routed_experts is not None:
+            out.routed_experts = choice.routed_experts.astype(np.int16)
+        finish(out, choice.finish_reason)

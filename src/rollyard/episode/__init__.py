@@ -1,0 +1,5 @@
+"""One coroutine for each sample: its tokens, its budget and its agent."""
+
+from rollyard.episode.episode import Agent, Episode, Halted
+
+__all__ = ["Agent", "Episode", "Halted"]

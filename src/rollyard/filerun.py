@@ -1,0 +1,172 @@
+"""A run from a file to a file: the journal while it lasts, the output when it is complete."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import rollyard
+from rollyard.call import Call
+from rollyard.errors import InputError, RollyardError, Stopped
+from rollyard.fleet import Fleet, Reply
+from rollyard.prompts import Preparer, read_rows
+from rollyard.prompts.sources import count_rows, input_files
+from rollyard.report.progress import Progress
+from rollyard.report.summary import Summary
+from rollyard.rewards.scorer import Scorer
+from rollyard.store import output
+from rollyard.store.identity import check_same, describe_call
+from rollyard.store.journal import Journal
+from rollyard.store.records import flatten
+from rollyard.types import Prompt, Sample
+from rollyard.yard import AsyncYard, in_a_thread
+
+Mode = Literal["new", "resume", "overwrite"]
+
+
+class _JournalSink:
+    """Nothing is written, or overwritten, until the first prompt is ready to run."""
+
+    resumable = True
+
+    def __init__(self, journal: Journal, header: dict[str, Any]) -> None:
+        self._journal, self._header = journal, header
+        self.begun = False
+        self.errors = self.seen = 0
+
+    def wanted(self, prompt: Prompt) -> Sequence[int]:
+        if not self.begun:
+            self._journal.begin(self._header)
+            self.begun = True
+        self.seen += prompt.n
+        return [sample for sample in range(prompt.n) if not self._journal.is_done(prompt.row, sample)]
+
+    def progress(self, row: int, sample: int) -> dict[int, Reply] | None:
+        return self._journal.take_progress(row, sample)
+
+    def finished(self, prompt: Prompt, samples: list[Sample]) -> None:
+        self._journal.add([record for sample in samples for record in flatten(sample)])
+        self.errors += sum(sample.error is not None for sample in samples)
+
+    def unfinished(self, row: int, sample: int, turns: dict[int, Reply]) -> None:
+        with contextlib.suppress(OSError):  # on a full disk the sample starts again, from the same seed
+            self._journal.add_progress(row, sample, turns)
+
+
+@dataclasses.dataclass(slots=True)
+class FileRun:
+    """`run` raises `Stopped` if it ends after work has begun, and any other `RollyardError` only before that."""
+
+    source: str
+    out: Path
+    mode: Mode
+    call: Call
+    seed_given: bool
+    agent: str | None
+    dtype: str | None
+
+    async def run(self, yard: AsyncYard) -> Summary:
+        self._check_paths()
+        journal, complete = Journal(self.out.with_name(self.out.name + ".journal")), False
+        try:
+            earlier = self._earlier(journal)
+            settings = self._settings(earlier, has_model=bool(yard._model))
+            if earlier and journal.header is None:
+                return Summary.of(output.read_records(self.out))
+            async with yard:
+                summary = await self._generate(yard, journal, settings)
+            complete = True
+            return summary
+        finally:
+            journal.close(delete=complete)
+
+    def _check_paths(self) -> None:
+        output.check_suffix(self.out)
+        files = input_files(self.source)
+        if self.out.is_dir() or (self.out.exists() and any(self.out.samefile(file) for file in files)):
+            raise InputError(f"{self.out} is {'a folder' if self.out.is_dir() else 'the input'}: choose another --out")
+        try:
+            self.out.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"the folder of {self.out} cannot be made: {error.strerror}") from error
+
+    def _earlier(self, journal: Journal) -> dict[str, Any] | None:
+        """The settings of the run that is to be resumed, if there is one."""
+        if self.mode == "resume":
+            journal.load()
+            about = journal.header or (output.read_about(self.out) if self.out.exists() else {})
+            return about.get("settings")
+        if self.mode == "new" and not journal.is_empty:
+            raise InputError(
+                f"{self.out} has an unfinished run: pass --resume to finish it, or --overwrite to start again"
+            )
+        if self.mode == "new" and self.out.exists():
+            raise InputError(f"{self.out} exists: pass --overwrite to replace it, or choose another --out")
+        return None
+
+    def _settings(self, earlier: dict[str, Any] | None, has_model: bool) -> dict[str, Any]:
+        """Everything that can be checked before a model has loaded."""
+        if earlier and not self.seed_given:
+            self.call = dataclasses.replace(self.call, sampling=self.call.sampling.replace(seed=earlier["seed"]))
+        call = self.call
+        scorer = Scorer(call.reward, call.reward_timeout_s, call.isolate_reward, has_text=has_model)
+        trial = Preparer(call.layout, call.sampling, call.n, check=call.check(scorer), tokenize=not has_model)
+        if not list(itertools.islice(trial.prompts(read_rows(self.source, call.layout, call.limit)), 1)):
+            raise InputError(f"{self.source}: it has no rows")
+        settings = describe_call(self.source, call, self.agent, self.dtype)
+        check_same(self.out, earlier or {}, settings)
+        return settings
+
+    async def _generate(self, yard: AsyncYard, journal: Journal, settings: dict[str, Any]) -> Summary:
+        fleet = await yard._started()
+        settings |= {
+            "model": yard._model,
+            "tokenizer_sha256": yard._chat and yard._chat.fingerprint(),
+            "served": list(fleet.pool.info.models),
+            "weights": fleet.pool.info.weights or "default",
+            "engines": [
+                {"name": r.name, "kind": r.info and r.info.kind, "version": r.info and r.info.version}
+                for r in fleet.pool.replicas
+            ],
+        }
+        check_same(self.out, journal.header["settings"] if journal.header else {}, settings)
+        sink = _JournalSink(journal, {"rollyard": rollyard.__version__, "started": time.time(), "settings": settings})
+        began = time.monotonic()
+        watcher = asyncio.create_task(self._watch(fleet, journal, sink))
+        try:
+            try:
+                await yard._run(self.source, self.call, sink, in_a_thread)
+            finally:
+                watcher.cancel()
+                await asyncio.wait([watcher])
+                with contextlib.suppress(OSError):
+                    if sink.begun:
+                        journal.add_timeline(fleet.pool.history())
+            summary = Summary(seconds=time.monotonic() - began, new_tokens=fleet.tokens)
+            assert journal.header
+            output.write_output(
+                self.out, summary.counting(journal.records()), journal.header | {"timeline": journal.timeline}
+            )
+        except (asyncio.CancelledError, OSError, RollyardError) as error:
+            if isinstance(error, RollyardError) and not sink.begun:
+                raise
+            why = f"{self.out} cannot be written: {error.strerror or error}" if isinstance(error, OSError) else error
+            raise Stopped(
+                f"{str(why) or 'interrupted'}\n{journal.samples} finished samples are kept in {journal.path}. "
+                "Run the same command with --resume to finish."
+            ) from error
+        return summary
+
+    async def _watch(self, fleet: Fleet, journal: Journal, sink: _JournalSink) -> None:
+        rows = None
+        with Progress(journal.samples, self.call.sampling.max_tokens) as progress:
+            await asyncio.sleep(0.5)
+            with contextlib.suppress(RollyardError):
+                rows = await asyncio.to_thread(count_rows, self.source, self.call.layout, self.call.limit)
+            while True:
+                progress.update(journal.samples, rows and max(rows * self.call.n, sink.seen), fleet.tokens, sink.errors)
+                await asyncio.sleep(0.5)

@@ -1,0 +1,38 @@
+"""What passes between an episode and the fleet. It is plain data, so the two can be in different processes."""
+
+from typing import Literal
+
+import msgspec
+
+from rollyard.types import Event, Sampling, Tokens
+
+
+class Reply(msgspec.Struct):
+    """One turn, or as much of it as there is. The byte strings hold an int32, float32 and int32 for each token."""
+
+    tokens: bytes = b""
+    logprobs: bytes = b""
+    versions: bytes = b""
+    # "halted": the fleet has stopped, and the turn can be continued by giving this back as `Order.begun`.
+    finish: Literal["stop", "length", "error", "halted"] = "halted"
+    error: str | None = None
+    routed_experts: bytes | None = None  # int16, one row of `experts_shape` for each token of context and turn
+    experts_shape: tuple[int, int] = (0, 0)
+    replica: int | None = None
+    events: list[Event] = []
+
+    def __len__(self) -> int:
+        return len(self.tokens) // 4
+
+
+class Order(msgspec.Struct):
+    """One turn of one sample, however many requests it takes."""
+
+    group: int  # a digest of the prompt
+    prompt: Tokens
+    response: Tokens
+    sampling: Sampling
+    max_tokens: int
+    sample_seed: int
+    home: int | None = None
+    begun: Reply | None = None

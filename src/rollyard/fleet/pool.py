@@ -1,0 +1,247 @@
+"""Which replicas may take work: admitting them, watching them, and taking them back after a fault."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rollyard.engines.base import Engine, Finding, Info
+from rollyard.errors import RollyardError, SetupError
+from rollyard.fleet import checks, probes
+from rollyard.fleet.health import Patience, Pulse
+from rollyard.fleet.replica import Replica
+from rollyard.types import Sampling
+
+log = logging.getLogger("rollyard")
+WATCH_S = 0.25
+LOAD_S = 2.0
+TIMELINE_ENTRIES = 4096
+
+
+class Pool:
+    """`changed` is called when a replica goes up or down, and `lost` when none has been up for too long."""
+
+    def __init__(
+        self,
+        engines: Sequence[Engine],
+        patience: Patience,
+        probe: bool,
+        changed: Callable[[Replica], None],
+        lost: Callable[[str], None],
+    ) -> None:
+        self._patience, self._probe, self._changed, self._lost = patience, probe, changed, lost
+        self.replicas = [Replica(i, engine, Pulse(patience, time.monotonic())) for i, engine in enumerate(engines)]
+        self.timeline: list[dict[str, Any]] = []
+        self._loads: list[dict[str, Any]] = []
+        self._load_gap_s = LOAD_S
+        self._reference: tuple[str, Info] | None = None
+        self._labels: dict[str, int] = {}
+        self._temperature: float | None = None  # set once some sampling has needed processed logprobs
+        self._vetting = asyncio.Lock()
+        self._warned: set[tuple[str, str]] = set()
+        self._dark_since: float | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def info(self) -> Info:
+        assert self._reference
+        return self._reference[1]
+
+    @property
+    def context_tokens(self) -> int | None:
+        """The least of any replica, so that a sample's fate does not depend on where it runs."""
+        return min((r.info.context_tokens for r in self.replicas if r.info and r.info.context_tokens), default=None)
+
+    def history(self) -> list[dict[str, Any]]:
+        return sorted(self.timeline + self._loads, key=lambda entry: entry["time"])
+
+    def version(self, label: str | None) -> int:
+        """The weights that the pool began with are 0; each label seen after them is one more."""
+        return 0 if label is None else self._labels.setdefault(label, len(self._labels))
+
+    async def start(self) -> None:
+        await asyncio.gather(*map(self._start, self.replicas))
+        ready = [replica for replica in self.replicas if replica.info]
+        if not ready:
+            raise SetupError("\n".join(f"{replica.name} {replica.fault}" for replica in self.replicas))
+        pool = [(replica.engine, replica.info) for replica in ready if replica.info]
+        self._reference = next(((e.name, info) for e, info in pool if info.weights), (ready[0].name, pool[0][1]))
+        self.version(self.info.weights)
+        self._report(list(zip(ready, await checks.check_models(pool, self._probe), strict=True)))
+        for replica in self.replicas:
+            if replica.info:
+                self._report([(replica, finding) for finding in replica.info.findings])
+                self._set_up(replica)
+            else:
+                log.warning("%s %s; going on without it until it answers", replica.name, replica.fault)
+        self._tasks = [asyncio.create_task(self._tend(replica)) for replica in self.replicas]
+        self._tasks.append(asyncio.create_task(self._listen()))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(replica.engine.close() for replica in self.replicas))
+
+    async def vet(self, sampling: Sampling) -> None:
+        """Raise if some replica's logprobs would be wrong for this sampling."""
+        if not (self._probe and checks.reshapes(sampling)):
+            return
+        async with self._vetting:
+            await asyncio.gather(*(self._probe_logprobs(replica) for replica in self.replicas if replica.up))
+        raw = [replica for replica in self.replicas if replica.up and replica.raw_logprobs]
+        self._report(
+            [(replica, checks.raw_logprobs(replica.info or self.info, sampling.temperature)) for replica in raw]
+        )
+        if sampling.temperature != 1:
+            self._temperature = sampling.temperature
+
+    def take_down(self, replica: Replica, fault: str) -> None:
+        if replica.up:
+            replica.up, replica.fault = False, fault
+            replica.outages += 1
+            self._note(replica, "down", reason=fault)
+            if replica.outages == 1:
+                log.warning("%s %s; its samples go on elsewhere, or when it is back", replica.name, fault)
+            self._changed(replica)
+
+    def forgive(self) -> None:
+        """New work gets the whole wait, however long the pool has been gone."""
+        self._dark_since = None
+
+    async def _start(self, replica: Replica) -> bool:
+        try:
+            replica.info = await replica.engine.start()
+        except SetupError:
+            raise
+        except RollyardError as error:
+            replica.fault = str(error)
+            return False
+        replica.weights, replica.raw_logprobs = replica.info.weights, None
+        return True
+
+    async def _probe_logprobs(self, replica: Replica) -> None:
+        if replica.raw_logprobs is None:
+            replica.raw_logprobs = await probes.follows_temperature(replica.engine) is False
+
+    def _report(self, findings: Sequence[tuple[Replica, Finding | None]]) -> None:
+        errors = [f"{replica.name}: {found.text}" for replica, found in findings if found and found.level == "error"]
+        if errors:
+            raise SetupError("\n".join(errors))
+        for replica, found in findings:
+            if found and found.level == "warning" and (replica.name, found.text) not in self._warned:
+                self._warned.add((replica.name, found.text))
+                log.warning("%s: %s", replica.name, found.text)
+
+    def _set_up(self, replica: Replica) -> None:
+        replica.up, replica.stalled, replica.failures = True, False, 0
+        self._note(replica, "up")
+        self._changed(replica)
+
+    def _note(self, replica: Replica, event: str, **details: Any) -> None:
+        if len(self.timeline) < TIMELINE_ENTRIES:
+            self.timeline.append({"time": time.time(), "replica": replica.name, "event": event, **details})
+
+    async def _listen(self) -> None:
+        noted = time.monotonic()
+        while True:
+            await asyncio.sleep(min(WATCH_S, self._patience.least_s / 4))
+            now = time.monotonic()
+            heard = [replica.listen(now) or replica.load.paused for replica in self.replicas]
+            if any(heard):
+                self._dark_since = None
+            elif not any(replica.up or replica.legs for replica in self.replicas):
+                self._dark_since = self._dark_since or now
+                if now - self._dark_since > self._patience.pool_s:
+                    faults = "; ".join(f"{replica.name} {replica.fault}" for replica in self.replicas[:4])
+                    self._lost(f"no replica has worked for {self._patience.pool_s:g} s: {faults}")
+            if now - noted >= self._load_gap_s:
+                noted = now
+                self._note_loads()
+
+    def _note_loads(self) -> None:
+        now = time.time()
+        for r in self.replicas:
+            if r.legs:
+                figures = {
+                    "requests": len(r.legs),
+                    "tokens": r.tokens,
+                    "waiting": r.load.waiting,
+                    "kv_used": r.load.kv_used,
+                }
+                self._loads.append({"time": now, "replica": r.name, "event": "load", **figures})
+        if len(self._loads) > TIMELINE_ENTRIES:  # a long run keeps every other moment
+            kept = set(sorted({entry["time"] for entry in self._loads})[1::2])
+            self._loads = [entry for entry in self._loads if entry["time"] in kept]
+            self._load_gap_s *= 2
+
+    async def _tend(self, replica: Replica) -> None:
+        """Each replica has its own task, so that one that hangs delays no other's care."""
+        gap_s, read = min(LOAD_S, self._patience.least_s / 4), 0.0
+        while True:
+            await asyncio.sleep(min(WATCH_S, gap_s) if replica.up else min(0.05 * 2 ** min(replica.outages, 9), gap_s))
+            if replica.legs and time.monotonic() - read >= gap_s:
+                await self._examine(replica)
+                read = time.monotonic()
+            if not replica.up:
+                await self._revive(replica)
+
+    async def _examine(self, replica: Replica) -> None:
+        pulse, load = replica.pulse, await replica.read_load()
+        pulse.observed(time.monotonic(), load)
+        limit_s = pulse.limit_s(max((r.pulse.step_s for r in self.replicas if r.pulse.step_s), default=None))
+
+        def silent() -> bool:
+            replica.listen(time.monotonic())
+            return bool(replica.legs) and pulse.silence_s(time.monotonic()) > limit_s
+
+        if not silent():
+            return
+        # Without counters, a long queue looks like a stall; a token for a probe shows that the engine runs.
+        if load.tokens is None and await probes.answers(replica.engine, self._patience.least_s):
+            pulse.answered(time.monotonic())
+        # If this process was what stood still, tokens wait unread in its sockets.
+        await asyncio.sleep(min(WATCH_S, limit_s))
+        if silent():
+            self.take_down(replica, f"has stalled: no token for {pulse.silence_s(time.monotonic()):.0f} s")
+            replica.stalled = True
+            replica.cut_all()
+
+    async def _revive(self, replica: Replica) -> None:
+        try:
+            if not await self._start(replica):
+                replica.outages += 1
+                return
+            moving = replica.pulse.observed(time.monotonic(), await replica.read_load())
+            if replica.load.paused:
+                replica.fault = "is paused"
+                return
+            if replica.stalled and not moving:
+                answer = await probes.answers(replica.engine, self._patience.least_s)
+                if answer is False or (answer is None and any(other.up for other in self.replicas)):
+                    replica.outages += 1
+                    return
+            await self._recheck(replica)
+        except SetupError as error:
+            fault = f"is kept out of the pool: {str(error).removeprefix(replica.name + ': ')}"
+            self._report([(replica, Finding("warning", fault))])
+            replica.fault = fault
+            replica.outages += 1
+            return
+        log.info("%s is back", replica.name)
+        self._set_up(replica)
+
+    async def _recheck(self, replica: Replica) -> None:
+        """What answers at an address after an outage may be another program, so it is checked like a new one."""
+        assert replica.info and self._reference
+        peer = next((other for other in self.replicas if other.up and other.info), None)
+        name, reference = self._reference
+        current = Info(kind="", models=reference.models, weights=next(reversed(self._labels), None))
+        found = [checks.mismatch(replica.info, current, name if name != replica.name else "the pool")]
+        if peer and not found[0]:
+            found = await checks.check_models([(peer.engine, current), (replica.engine, replica.info)], self._probe)
+        if self._temperature is not None:
+            await self._probe_logprobs(replica)
+            found += [checks.raw_logprobs(replica.info, self._temperature)] * bool(replica.raw_logprobs)
+        self._report([(replica, finding) for finding in (*found, *replica.info.findings)])

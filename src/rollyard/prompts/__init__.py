@@ -1,0 +1,7 @@
+"""Files, tables and hub data sets in; Prompts out."""
+
+from rollyard.prompts.layout import Layout
+from rollyard.prompts.prepare import Preparer
+from rollyard.prompts.sources import read_rows
+
+__all__ = ["Layout", "Preparer", "read_rows"]

@@ -1,0 +1,70 @@
+"""Prompts from another thread, so that reading and tokenizing never hold up the requests in flight."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from rollyard.types import Prompt
+
+FIRST_WAIT_S = 0.25
+
+
+class Feed:
+    """`pump` runs in any thread, and reads at most `ahead` prompts that `take` has not had."""
+
+    def __init__(self, prompts: Iterator[Prompt], ahead: int) -> None:
+        self._prompts, self._ahead = prompts, ahead
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._lock = threading.Condition()
+        self._ready: list[Prompt] = []
+        self._ended = self._closed = False
+        self._error: BaseException | None = None
+        self._first = True
+
+    def pump(self) -> None:
+        try:
+            for prompt in self._prompts:
+                with self._lock:
+                    self._ready.append(prompt)
+                    if len(self._ready) in (1, self._ahead):
+                        self._wake()
+                    while len(self._ready) >= self._ahead and not self._closed:
+                        self._lock.wait()
+                if self._closed:
+                    return
+            self._ended = True
+        except Exception as error:
+            self._error, self._ended = error, True
+        self._wake()
+
+    async def take(self) -> list[Prompt]:
+        """What is ready; nothing only at the end. The first call waits a moment for more, as a schedule does better
+        when it sees the whole batch."""
+        await self._until(1)
+        if self._first:
+            self._first = False
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_WAIT_S):
+                    await self._until(self._ahead)
+        with self._lock:
+            ready, self._ready = self._ready, []
+            self._lock.notify()
+        if self._error and not ready:
+            raise self._error
+        return [] if self._closed else ready
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._lock.notify()
+        self._changed.set()
+
+    async def _until(self, count: int) -> None:
+        while len(self._ready) < count and not (self._ended or self._closed):
+            await self._changed.wait()
+            self._changed.clear()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._changed.set)

@@ -1,0 +1,157 @@
+"""From whatever the user passes to a stream of rows."""
+
+import hashlib
+import itertools
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from rollyard.errors import InputError, RollyardError, describe, require
+from rollyard.prompts.csvfile import read_csv
+from rollyard.prompts.jsonfile import read_json, read_jsonl
+from rollyard.prompts.layout import Layout, Row, Unusable
+from rollyard.prompts.tables import read_batches, read_frame, read_parquet
+from rollyard.prompts.textfile import COMPRESSED, read_text
+
+_READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
+    ".jsonl": read_jsonl,
+    ".ndjson": read_jsonl,
+    ".json": read_json,
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".txt": read_text,
+}
+_UNREADABLE = (InputError, OSError, EOFError, UnicodeError, LookupError, pa.ArrowException, zlib.error, lzma.LZMAError)
+
+
+def read_rows(source: Any, layout: Layout, limit: int | None = None) -> Iterator[Row]:
+    """Nothing is read until it is asked for, so a source may be endless."""
+    if isinstance(source, str | os.PathLike):
+        name, start, stop = _split_slice(str(os.fspath(source)))
+        rows: Iterator[Row] = itertools.islice(_named(name, layout), start, stop)
+    elif isinstance(source, pa.Table | pa.RecordBatch):
+        rows = read_batches(source.to_batches() if isinstance(source, pa.Table) else [source])
+    elif hasattr(source, "itertuples"):
+        rows = read_frame(source)
+    elif hasattr(source, "iter_rows"):
+        rows = map(Row, source.iter_rows(named=True))
+    elif isinstance(source, Mapping | bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        raise InputError(f"prompts must be a path, a table or an iterable of rows, not a {type(source).__name__}")
+    else:
+        rows = map(Row, source)
+    return itertools.islice(rows, limit)
+
+
+def count_rows(source: str, layout: Layout, limit: int | None) -> int | None:
+    """For the progress bar: exact for parquet and for small files, and estimated from the start of large ones."""
+    name, start, stop = _split_slice(source)
+    count, path = None, Path(name).expanduser()
+    if path.is_file() and _reader(path) is read_parquet:
+        count = pa.parquet.read_metadata(path).num_rows
+    elif path.is_file() and path.stat().st_size <= 1 << 24:
+        return sum(1 for _ in read_rows(source, layout, limit))
+    elif path.is_file() and _READERS.get(path.suffix.lower()) in (read_jsonl, read_text):
+        with path.open("rb") as file:
+            head = file.read(1 << 24)
+        count = round(head.count(b"\n") * path.stat().st_size / len(head)) or None
+    if count is None:
+        return limit
+    return len(range(count)[start:stop][:limit])
+
+
+def fingerprint(source: str) -> str:
+    """Changes if the rows do, and not if the file only moves."""
+    name = _split_slice(source)[0]
+    files, digest = _files(name), hashlib.sha256(source[len(name) :].encode())
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    if not files:
+        digest.update(f"{name}@{_revision(name)}".encode())
+    return digest.hexdigest()
+
+
+def input_files(source: str) -> list[Path]:
+    return _files(_split_slice(source)[0])
+
+
+def _split_slice(source: str) -> tuple[str, int | None, int | None]:
+    """slime's `path@[start:end]`."""
+    match = re.fullmatch(r"(.*)@\[(-?\d*):(-?\d*)\]", source)
+    if not match:
+        return source, None, None
+    if "-" in match[2] + match[3]:
+        raise InputError(f"{source}: input is read as a stream, so a slice cannot count from its end")
+    return match[1], int(match[2] or 0), int(match[3]) if match[3] else None
+
+
+def _reader(path: Path) -> Callable[[Path, Layout], Iterator[Row]] | None:
+    inner = Path(path.stem) if path.suffix.lower() in COMPRESSED else path
+    return _READERS.get(inner.suffix.lower())
+
+
+def _files(name: str) -> list[Path]:
+    """The files that a name stands for; none if it is a data set on the hub."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise InputError(f"{name} is a folder: name one file in it")
+    if path.is_file():
+        if not _reader(path):
+            raise InputError(f"{name}: the suffix does not say what it is; use one of {', '.join(_READERS)}")
+        return [path]
+    if path.exists():
+        raise InputError(f"{name} is not a regular file, so a run on it could not be resumed: save it as one first")
+    local = _reader(path) or (path.parent != Path() and path.parent.is_dir())
+    if name.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not local):
+        return []
+    raise InputError(f"{name}: no such file (a data set on the hub is written ORG/NAME or hf:NAME)")
+
+
+def _named(name: str, layout: Layout) -> Iterator[Row]:
+    """A fault before the first row refuses the input. A later one becomes a last, bad row: what came before it runs."""
+    files, count = _files(name), 0
+    reader = _reader(files[0]) if files else None
+    try:
+        for row in reader(files[0], layout) if reader else _hub(name, layout):
+            count += 1
+            yield Row(row.value, name, row.line)
+    except _UNREADABLE as error:
+        if not count:
+            raise InputError(f"{name}: {describe(error)}") from error
+        yield Row(Unusable(f"the input cannot be read from here on: {describe(error)}"), name)
+    if not count:
+        raise InputError(f"{name}: it has no rows")
+
+
+def _repository(name: str) -> str:
+    return name.removeprefix("hf:").lstrip("/").removeprefix("datasets/")
+
+
+def _revision(name: str) -> str | None:
+    try:
+        return require("huggingface_hub", "a hub data set", "hub").dataset_info(_repository(name)).sha  # type: ignore[no-any-return]
+    except Exception:  # offline, `datasets` reads its own cache, which then cannot change either
+        return None
+
+
+def _hub(name: str, layout: Layout) -> Iterator[Row]:
+    datasets = require("datasets", f"{name}, as a hub data set,", "hub")
+    try:
+        splits = datasets.load_dataset(_repository(name), layout.subset, streaming=True)
+        split = layout.split or ("train" if len(splits) > 1 else next(iter(splits)))
+        if split not in splits:
+            raise InputError(f"it has no split {split!r}: pass --split with one of {', '.join(splits)}")
+        yield from map(Row, splits[split])
+    except RollyardError:
+        raise
+    except Exception as error:
+        hint = "choose one with --subset" if "config" in str(error).lower() else "is the name right?"
+        raise InputError(f"it is no file, and cannot be read as a hub data set ({describe(error)}); {hint}") from error

@@ -1,0 +1,60 @@
+"""Parquet files, Arrow tables and data frames, a few rows at a time."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollyard.errors import InputError
+from rollyard.prompts.layout import MAX_ROW_CHARS, TOO_LARGE, Layout, Row
+
+# Few enough that rows at the size limit stay under Arrow's 2 GB for one nested array.
+BATCH_ROWS = 64
+
+
+def read_parquet(path: Path, layout: Layout) -> Iterator[Row]:
+    # Without a buffer size, pyarrow reads a whole row group's column into memory.
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield from read_batches(file.iter_batches(BATCH_ROWS, use_threads=False))
+
+
+def read_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+    for whole in batches:
+        for start in range(0, whole.num_rows, BATCH_ROWS):
+            batch = whole.slice(start, BATCH_ROWS)
+            if batch.nbytes <= MAX_ROW_CHARS:
+                yield from _rows(batch)
+                continue
+            for index in range(batch.num_rows):
+                one = batch.slice(index, 1)
+                yield from _rows(one) if one.nbytes <= MAX_ROW_CHARS else [Row(InputError(TOO_LARGE))]
+
+
+def _rows(batch: pa.RecordBatch) -> Iterator[Row]:
+    names = batch.schema.names
+    columns = [_cells(name, column) for name, column in zip(names, batch.columns, strict=True)]
+    for cells in zip(*columns, strict=True):
+        yield Row(dict(zip(names, cells, strict=True)))
+
+
+def _cells(name: str, column: pa.Array) -> list[Any]:
+    """Token ids go straight into arrays: as Python ints they would cost ten times the time and memory."""
+    listed = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    whole = (
+        listed and pa.types.is_integer(column.type.value_type) and not (column.null_count or column.values.null_count)
+    )
+    if name == "prompt_token_ids" and whole:
+        values, offsets = np.from_dlpack(column.values), column.offsets.to_pylist()
+        return [values[start:end] for start, end in itertools.pairwise(offsets)]
+    return column.to_pylist(maps_as_pydicts="lossy")  # type: ignore[no-any-return]
+
+
+def read_frame(frame: Any) -> Iterator[Row]:
+    """A pandas data frame, in which a missing cell is NaN or NA."""
+    names = [str(name) for name in frame.columns]
+    for cells, gaps in zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy(), strict=True):
+        yield Row({name: None if gap else cell for name, cell, gap in zip(names, cells, gaps, strict=True)})

@@ -1,0 +1,7 @@
+"""The built-in rewards. Each is a function of the keywords that it names, as a user's own is."""
+
+from rollyard.rewards.numeric import gsm8k
+from rollyard.rewards.overlap import exact_match, f1
+from rollyard.rewards.symbolic import math
+
+__all__ = ["exact_match", "f1", "gsm8k", "math"]

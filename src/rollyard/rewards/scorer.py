@@ -1,0 +1,175 @@
+"""Gives samples their rewards. Whatever goes wrong becomes that sample's error, and never a score."""
+
+import asyncio
+import inspect
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from rollyard import rewards
+from rollyard.errors import InputError, describe, require
+from rollyard.prompts.layout import Unusable
+from rollyard.rewards.processes import CannotMove, Processes
+from rollyard.rewards.signatures import Candidate, Signature
+from rollyard.rewards.threads import Threads, is_self_contained
+from rollyard.rewards.values import Raised, RewardError, TimedOut, read_score
+from rollyard.types import Prompt, Sample
+from rollyard.usercode import load_function
+
+Reward = str | Callable[..., Any]
+ATTEMPTS = 3
+# A row's `data_source`, in lower case, and the reward that it selects. The first match counts.
+_SOURCES = (
+    (r"gsm8k", "gsm8k"),
+    (r"(^|[^a-z])f1$", "f1"),
+    (
+        r"^exact_match$|^em$|^string_matcher$|^searchr1|hotpot|musique|triviaqa|popqa|2wiki|bamboogle|^nq$",
+        "exact_match",
+    ),
+    (r"(^|[^a-z])math|numina|^aime|/aime|^amc|dapo|deepscaler|geometry3k|olympiad", "math"),
+)
+
+
+class _Function:
+    """One reward, and the place where it runs."""
+
+    def __init__(self, reward: Reward, timeout_s: float, isolate: bool | None) -> None:
+        if isinstance(reward, str) and ":" not in reward:
+            if reward not in rewards.__all__:
+                raise InputError(f"there is no reward {reward!r}: use {', '.join(rewards.__all__)} or FILE.py:FUNCTION")
+            reward = getattr(rewards, reward)
+        self.function = function = load_function(reward) if isinstance(reward, str) else reward
+        self.name = reward if isinstance(reward, str) else getattr(function, "__name__", type(function).__name__)
+        self.signature = Signature(function, self.name)
+        self.built_in = any(function is getattr(rewards, name) for name in rewards.__all__)
+        if function is rewards.math and not find_spec("math_verify"):  # only its workers need to import it
+            require("math_verify", "The math reward", "math")
+        is_async = inspect.iscoroutinefunction(function)
+        self._here = Threads(function, is_async, timeout_s)
+        self._place: Threads | Processes | None = self._here
+        self._must_move = bool(isolate) or isinstance(reward, str)
+        if self.built_in and function is not rewards.math:
+            self._place = None  # these take microseconds, and time linear in the text
+        elif isolate is not False and isinstance(reward, str):
+            self._place = Processes(reward, is_async, timeout_s)
+        elif isolate or (isolate is None and (self.built_in or is_self_contained(function))):
+            self._place = Processes(_pickled(function), is_async, timeout_s)
+
+    async def call(self, keywords: dict[str, Any]) -> Any:
+        if self._place is None:
+            return self.function(**keywords)
+        for attempt in range(1, ATTEMPTS):
+            try:
+                return await self._place.call(keywords)
+            except CannotMove:
+                if self._must_move:
+                    raise
+                await self._place.close()
+                self._place = self._here
+            except Raised:  # a scoring service may have had a bad moment
+                await asyncio.sleep(0 if self.built_in else 0.2 * attempt**2)
+        return await self._place.call(keywords)
+
+    async def close(self) -> None:
+        if self._place:
+            await self._place.close()
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    """By value, so that the worker need not import the caller's module, and run it again."""
+    import cloudpickle
+
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    ours = module is None or module.__name__.startswith("rollyard.")
+    register = not ours and module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    try:
+        if register:
+            cloudpickle.register_pickle_by_value(module)
+        return cloudpickle.dumps(function)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise InputError(f"the reward cannot be sent to a worker process: {describe(error)}") from error
+    finally:
+        if register:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+class Scorer:
+    """Without a `reward`, a row's `data_source` chooses a built-in one."""
+
+    def __init__(self, reward: Reward | None, timeout_s: float, isolate: bool | None, has_text: bool) -> None:
+        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
+            raise InputError(f"the reward's time limit must be a positive number of seconds, not {timeout_s!r}")
+        self._timeout_s, self._isolate, self._has_text = timeout_s, isolate, has_text
+        self._given = None if reward is None else _Function(reward, timeout_s, isolate)
+        self._by_source: dict[str, _Function | None] = {}
+        self._by_name: dict[str, _Function] = {}
+        if self._given and self._given.built_in and not has_text:
+            raise InputError(f"the reward {self._given.name} reads text, which needs a tokenizer: pass --model")
+        self.per_group = bool(self._given and self._given.signature.per_group)
+
+    def check(self, prompt: Prompt) -> None:
+        """Refuse a row that could not be scored, before anything is generated for it."""
+        for function, answer in self._plan(prompt):
+            if function.built_in and answer is None:
+                raise Unusable(f"it has no answer for the reward {function.name}: name its column with --answer-column")
+
+    def wants(self, prompt: Prompt) -> bool:
+        return bool(self._given or (prompt.data_source and self._plan(prompt)))
+
+    async def score(self, prompt: Prompt, candidates: Sequence[Candidate]) -> None:
+        """One sample, or a whole group if `per_group`. One that failed, or that its agent scored, is left alone."""
+        candidates = [c for c in candidates if c.sample.error is None and c.sample.reward is None]
+        for function, answer in self._plan(prompt) if candidates else ():
+            try:
+                keywords = function.signature.keywords(prompt, candidates)
+                if function.built_in:
+                    keywords["answer"] = answer
+                results = function.signature.scores(await function.call(keywords), len(candidates))
+            except Exception as error:
+                results = [error] * len(candidates)
+            for candidate, result in zip(candidates, results, strict=True):
+                self._settle(candidate.sample, function, result)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(function.close() for function in (self._given, *self._by_name.values()) if function))
+
+    def _settle(self, sample: Sample, function: _Function, result: Any) -> None:
+        try:
+            if isinstance(result, Exception):
+                raise result
+            reward, info = read_score(result)
+        except TimedOut:
+            fault = f"the reward {function.name} timed out after {self._timeout_s:g} s"
+        except Exception as error:
+            known = isinstance(error, RewardError) and not isinstance(error, Raised)
+            fault = str(error) if known else f"the reward {function.name} failed with {describe(error)}"
+        else:
+            if sample.error is None:  # open-instruct adds up the scores of a row's several verifiers
+                sample.reward = reward if reward is None or sample.reward is None else sample.reward + reward
+                sample.reward_info = info
+            return
+        sample.reward, sample.error = None, f"row {sample.row}: {fault}"
+
+    def _plan(self, prompt: Prompt) -> list[tuple[_Function, Any]]:
+        sources, answer = prompt.data_source, prompt.answer
+        if self._given:
+            return [(self._given, answer)]
+        paired = isinstance(sources, list) and isinstance(answer, list) and len(answer) == len(sources)
+        names = sources if isinstance(sources, list) else [sources] if sources else []
+        functions = [self._for_source(str(name)) for name in names]
+        if not all(functions):
+            return []
+        return [(function, answer[i] if paired else answer) for i, function in enumerate(functions) if function]
+
+    def _for_source(self, source: str) -> _Function | None:
+        if source not in self._by_source:
+            name = next((name for pattern, name in _SOURCES if re.search(pattern, source.lower())), None)
+            if name and self._has_text and name not in self._by_name:
+                self._by_name[name] = _Function(name, self._timeout_s, self._isolate)
+            self._by_source[source] = self._by_name.get(name or "")
+        return self._by_source[source]
+
+    def unscored_sources(self) -> list[str]:
+        return [source for source, function in self._by_source.items() if function is None]

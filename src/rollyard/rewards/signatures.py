@@ -1,0 +1,85 @@
+"""Calling a reward in the signature that it was written in: ours, verl's or TRL's."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rollyard.errors import InputError
+from rollyard.prompts.layout import plain
+from rollyard.rewards.values import RewardError
+from rollyard.types import Message, Prompt, Sample
+
+_OURS = ("text", "answer", "messages", "metadata")
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+class Candidate(NamedTuple):
+    sample: Sample
+    messages: Callable[[], list[Message]]  # decoded only for a reward that asks for them
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the reward {name} is not a function whose parameters can be read") from error
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._names = {p.name for p in named}
+        self._required = [p.name for p in named if p.default is p.empty]
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self.per_group = bool(self._names & {"completions", "completion_ids"})
+        self._verl = "solution_str" in self._names
+        unknown = [name for name in self._required if name not in (_VERL if self._verl else _OURS)]
+        if (unknown and not self.per_group) or any(p.kind is p.POSITIONAL_ONLY for p in named):
+            raise InputError(
+                f"the reward {name} needs {(unknown or self._required)[0]!r}, which is not a known keyword. Use "
+                f"{', '.join(_OURS)}; or verl's {', '.join(_VERL)}; or TRL's prompts, completions and columns"
+            )
+
+    def keywords(self, prompt: Prompt, candidates: Sequence[Candidate]) -> dict[str, Any]:
+        makers = self._trl(prompt, candidates) if self.per_group else self._single(prompt, candidates[0])
+        if missing := [name for name in self._required if name not in makers]:
+            raise RewardError(f"the reward needs the column {missing[0]!r}, which the row does not have")
+        # Copies, so that a function that changes what it is given changes no other sample.
+        return {name: plain(make()) for name, make in makers.items() if self._takes_any or name in self._names}
+
+    def scores(self, result: Any, count: int) -> list[Any]:
+        """One unread result for each candidate."""
+        if not self.per_group:
+            return [result]
+        results = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(results, list | tuple) or len(results) != count:
+            raise RewardError(f"a reward in TRL's signature must return a list of {count}, not {str(result)[:80]}")
+        return list(results)
+
+    def _single(self, prompt: Prompt, candidate: Candidate) -> dict[str, Callable[[], Any]]:
+        sample = candidate.sample
+        if self._verl:
+            extra = sample.metadata.get("extra_info") or {}
+            values = (prompt.data_source, sample.text, prompt.answer, extra)
+            return {name: _constant(value) for name, value in zip(_VERL, values, strict=True)}
+        makers = {"text": sample.text, "answer": prompt.answer, "metadata": sample.metadata}
+        return {name: _constant(value) for name, value in makers.items()} | {"messages": candidate.messages}
+
+    def _trl(self, prompt: Prompt, candidates: Sequence[Candidate]) -> dict[str, Callable[[], Any]]:
+        samples = [candidate.sample for candidate in candidates]
+
+        def completion(candidate: Candidate) -> Any:
+            if not prompt.messages:
+                return candidate.sample.text
+            messages = candidate.messages()
+            return messages[len(prompt.messages) :] if len(candidate.sample.segments) == 1 else messages
+
+        makers = {str(name): _constant([s.metadata.get(name) for s in samples]) for name in prompt.metadata}
+        makers.setdefault("solution", _constant([prompt.answer] * len(samples)))
+        return makers | {
+            "prompts": _constant([prompt.messages or prompt.text] * len(samples)),
+            "completions": lambda: [completion(candidate) for candidate in candidates],
+            "completion_ids": lambda: [sample.segments[-1].response_ids.tolist() for sample in samples],
+            "trainer_state": _constant(None),
+        }
+
+
+def _constant(value: Any) -> Callable[[], Any]:
+    return lambda: value

@@ -1,0 +1,96 @@
+"""Reward calls in this process, for a function that uses the caller's own objects."""
+
+import asyncio
+import contextlib
+import ctypes
+import dis
+import inspect
+import re
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from rollyard.errors import describe
+from rollyard.rewards.values import Raised, TimedOut
+
+THREADS = 16
+_CONSTANTS = (type(None), bool, int, float, str, bytes, re.Pattern, types.ModuleType, types.BuiltinFunctionType)
+
+
+def is_self_contained(value: Any, seen: frozenset[int] = frozenset(), home: str | None = None) -> bool:
+    """Whether a copy of a function in another process would do the same: it reaches nothing that can change."""
+    if isinstance(value, types.BuiltinFunctionType):
+        return isinstance(value.__self__, types.ModuleType | None)
+    if isinstance(value, _CONSTANTS) or id(value) in seen:
+        return True
+    if isinstance(value, tuple | frozenset):
+        return all(is_self_contained(item, seen, home) for item in value)
+    if isinstance(value, type):
+        return home is not None and value.__module__ != home
+    if not isinstance(value, types.FunctionType):
+        return False
+    if home is not None and value.__module__ != home:
+        return True  # a library's function, which the other process imports too
+    codes, reached = [value.__code__], [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    for code in codes:
+        codes += [item for item in code.co_consts if isinstance(item, types.CodeType)]
+        for op in dis.get_instructions(code):
+            if op.opname == "STORE_GLOBAL" or (op.opname == "STORE_DEREF" and op.argval in value.__code__.co_freevars):
+                return False
+            if op.opname == "LOAD_GLOBAL":
+                reached.append(value.__globals__.get(op.argval))
+    try:
+        reached += [cell.cell_contents for cell in value.__closure__ or ()]
+    except ValueError:
+        return False
+    inside = seen | {id(value)}
+    return not vars(value) and all(is_self_contained(item, inside, value.__module__) for item in reached)
+
+
+class Threads:
+    """An async function runs on the loop, and a plain one in a thread. A crash of the interpreter is not survived."""
+
+    def __init__(self, function: Callable[..., Any], is_async: bool, timeout_s: float) -> None:
+        self._function, self._is_async, self._timeout_s = function, is_async, timeout_s
+        self._room = asyncio.Semaphore(256 if is_async else THREADS)
+
+    async def call(self, keywords: dict[str, Any]) -> Any:
+        async with self._room:
+            limit = asyncio.timeout(self._timeout_s)
+            try:
+                async with limit:
+                    result = self._function(**keywords) if self._is_async else await self._in_thread(keywords)
+                    return await result if inspect.isawaitable(result) else result
+            except Raised:
+                raise
+            except (Exception, SystemExit) as error:
+                raise TimedOut() if limit.expired() else Raised(describe(error)) from error
+
+    async def _in_thread(self, keywords: dict[str, Any]) -> Any:
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        outcome: list[Any] = []
+
+        def run() -> None:
+            try:
+                outcome.append(self._function(**keywords))
+            except BaseException as error:
+                outcome.append(Raised(describe(error)))
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(done.set)
+
+        thread = threading.Thread(target=run, name="rollyard-reward", daemon=True)
+        thread.start()
+        try:
+            await done.wait()
+        finally:
+            if not outcome and thread.is_alive():  # this ends a loop in Python; a call into C is only left behind
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+                )
+        if isinstance(outcome[0], Raised):
+            raise outcome[0]
+        return outcome[0]
+
+    async def close(self) -> None:
+        pass

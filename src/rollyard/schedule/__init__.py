@@ -1,0 +1,5 @@
+"""What starts, and where. No I/O, no clock, no tasks."""
+
+from rollyard.schedule.policy import Schedule, Ticket
+
+__all__ = ["Schedule", "Ticket"]

@@ -1,0 +1,151 @@
+"""What a run has done so far, appended as it happens, beside the output that it will become.
+
+The file is a magic line and then frames: a length, a CRC-32, a kind and MessagePack. A frame that a crash or a full
+disk tore is dropped with all that follows it, and those samples are made again.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rollyard.errors import InputError
+from rollyard.fleet import Reply
+from rollyard.store.records import Record
+
+FORMAT = 1
+_MAGIC = b"rollyard journal "
+_OPENING = b"%s%d\n" % (_MAGIC, FORMAT)
+_FRAME = struct.Struct("<QIc")
+_HEADER, _SAMPLES, _PROGRESS, _TIMELINE = b"H", b"S", b"P", b"T"
+_encode = msgspec.msgpack.Encoder().encode
+_decode_records = msgspec.msgpack.Decoder(list[Record]).decode
+
+
+class Journal:
+    """Opening it takes a lock, which the system frees however the process ends, and changes nothing that is there."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header: dict[str, Any] | None = None
+        self.timeline: list[dict[str, Any]] = []
+        self.samples = 0
+        self._done: dict[int, int] = {}  # for each row of earlier sittings, a bit for each finished sample
+        self._progress: dict[tuple[int, int], dict[int, Reply]] = {}
+        self._index = array("q")  # row, sample and offset of each frame of samples
+        self._end = 0
+        try:
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}") from error
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):  # other errors are file systems without locks
+                os.close(self._fd)
+                raise InputError(f"another run is writing {path}: wait for it, or choose another --out") from None
+
+    @property
+    def is_empty(self) -> bool:
+        return not os.fstat(self._fd).st_size
+
+    def load(self) -> None:
+        opening = os.pread(self._fd, 64, 0)
+        if _OPENING.startswith(opening):
+            return
+        if not opening.startswith(_OPENING):
+            what = "is from a newer rollyard" if opening.startswith(_MAGIC) else "is not a journal of rollyard"
+            raise InputError(f"{self.path} {what}: move it away, or pass --overwrite to start again")
+        self._end = len(_OPENING)
+        while frame := self._read(self._end):
+            kind, payload = frame
+            if kind == _HEADER:
+                self.header = msgspec.msgpack.decode(payload)
+            elif kind == _SAMPLES:
+                records = _decode_records(payload)
+                self._count(records, self._end)
+                for record in records:
+                    self._done[record.row] = self._done.get(record.row, 0) | 1 << record.sample
+                    self._progress.pop((record.row, record.sample), None)
+            elif kind == _PROGRESS:
+                row, sample, turns = msgspec.msgpack.decode(payload, type=tuple[int, int, dict[int, Reply]])
+                self._progress[row, sample] = turns
+            elif kind == _TIMELINE:
+                self.timeline += msgspec.msgpack.decode(payload)
+            self._end += _FRAME.size + len(payload)
+
+    def begin(self, header: dict[str, Any]) -> None:
+        """From here on it is written to: after what was loaded, or from its start."""
+        if self.header is None:
+            self._end = 0
+            os.ftruncate(self._fd, 0)
+            self._write(_OPENING)
+            self._append(_HEADER, header)
+            self.header = header
+        os.ftruncate(self._fd, self._end)
+
+    def is_done(self, row: int, sample: int) -> bool:
+        return bool(self._done.get(row, 0) >> sample & 1)
+
+    def take_progress(self, row: int, sample: int) -> dict[int, Reply] | None:
+        return self._progress.pop((row, sample), None) if self._progress else None
+
+    def add(self, records: list[Record]) -> None:
+        """Samples of one row, in order. They are kept all together or not at all."""
+        offset = self._end
+        self._append(_SAMPLES, records)
+        self._count(records, offset)
+
+    def add_progress(self, row: int, sample: int, turns: dict[int, Reply]) -> None:
+        self._append(_PROGRESS, (row, sample, turns))
+
+    def add_timeline(self, entries: list[dict[str, Any]]) -> None:
+        self.timeline += entries
+        self._append(_TIMELINE, entries)
+
+    def records(self) -> Iterator[Record]:
+        """By row, sample and segment."""
+        index = np.array(self._index).reshape(-1, 3)
+        for offset in index[np.lexsort((index[:, 1], index[:, 0])), 2]:
+            frame = self._read(int(offset))
+            if frame is None:
+                raise OSError(errno.EIO, "the journal has been damaged since it was written")
+            yield from _decode_records(frame[1])
+
+    def close(self, delete: bool = False) -> None:
+        if delete or self.is_empty:
+            self.path.unlink(missing_ok=True)
+        os.close(self._fd)
+
+    def _count(self, records: list[Record], offset: int) -> None:
+        self._index.extend((records[0].row, records[0].sample, offset))
+        self.samples += sum(not record.segment for record in records)
+
+    def _read(self, offset: int) -> tuple[bytes, bytes] | None:
+        head = os.pread(self._fd, _FRAME.size, offset)
+        if len(head) < _FRAME.size:
+            return None
+        size, checksum, kind = _FRAME.unpack(head)
+        if not size or (size > 1 << 20 and size > os.fstat(self._fd).st_size):
+            return None
+        payload = os.pread(self._fd, size, offset + _FRAME.size)
+        return (kind, payload) if zlib.crc32(payload, kind[0]) == checksum and len(payload) == size else None
+
+    def _append(self, kind: bytes, value: Any) -> None:
+        payload = _encode(value)
+        self._write(_FRAME.pack(len(payload), zlib.crc32(payload, kind[0]), kind) + payload)
+
+    def _write(self, data: bytes) -> None:
+        """If it fails, the end stays where it was, so the next frame goes over the torn one."""
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self._fd, data[written:], self._end + written)
+        self._end += written
