@@ -40,6 +40,7 @@ CPU = {
         "disable_decode_cuda_graph": True,
         "disable_prefill_cuda_graph": True,
         "skip_server_warmup": True,
+        "sleep_on_idle": True,
     },
 }
 # What `rollyard doctor` asks for.

@@ -1,6 +1,7 @@
 """`rollyard run`."""
 
 import gc
+import importlib
 import os
 import signal
 from pathlib import Path
@@ -70,6 +71,8 @@ def run(
         raise InputError("pass --resume or --overwrite, not both")
     # Imports and samples make many objects and few cycles, so the usual thresholds waste a tenth of the CPU.
     gc.set_threshold(200_000, 20, 20)
+    if engines:
+        _import_numpy_without_threads()
     import uvloop
 
     from rollyard.call import Call
@@ -119,6 +122,14 @@ def run(
     summary = uvloop.run(_until_signal(job, yard))
     print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {job.call.sampling.seed})"]))
     raise typer.Exit(1 if summary.errors else 0)
+
+
+def _import_numpy_without_threads() -> None:
+    """Its BLAS starts a thread for each core, which spins for a tenth of a second, and a client multiplies nothing."""
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        importlib.import_module("numpy")
+        del os.environ["OPENBLAS_NUM_THREADS"]
 
 
 async def _until_signal(job: "FileRun", yard: "AsyncYard") -> "Summary":

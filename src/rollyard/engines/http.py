@@ -5,6 +5,8 @@ tick and at its end, which costs a fraction of the CPU and delays no finished re
 """
 
 import asyncio
+import io
+import itertools
 import os
 import re
 import socket
@@ -22,7 +24,7 @@ from rollyard.types import NO_TOKENS
 
 CONTROL_TIMEOUT_S = 10.0
 TICK_S = 0.1
-TICK_S_PER_STREAM = 1e-3  # so that a crowded replica costs at most a thousand reads a second
+READS_PER_TICK = 16  # streams take turns, so a crowded replica costs no more than a quiet one
 BUFFER_BYTES = 1 << 24  # aiohttp stops reading a socket when its buffer is full; the tick empties it long before
 IDLE_S = 4.0  # under uvicorn's 5 s, after which the server closes an idle connection
 
@@ -75,40 +77,40 @@ def _socket(address: Any) -> socket.socket:
 
 
 class _Stream:
-    """Hands the complete server-sent events in a response's buffer to `parse`, as lines of JSON."""
+    """Hands the data of the complete server-sent events in a response's buffer to `parse`."""
 
     __slots__ = ("_content", "_parse", "_rest")
 
-    def __init__(self, content: aiohttp.StreamReader, parse: Callable[[bytes], None]) -> None:
+    def __init__(self, content: aiohttp.StreamReader, parse: Callable[[list[bytes]], None]) -> None:
         self._content, self._parse, self._rest = content, parse, b""
 
-    def drain(self) -> None:
+    def drain(self) -> bool:
         # The public read raises once the connection is lost, though tokens may still wait in the buffer.
-        data = self._rest + self._content._read_nowait(-1)
-        end = data.rfind(b"\n") + 1
-        self._rest = data[end:]
-        if not end:
-            return
-        # JSON has no raw line breaks, so a field name after one is never part of a payload.
-        lines = (b"\n" + data[:end]).replace(b"\ndata:", b"\n")
-        if (done := lines.find(b"[DONE]", -16)) >= 0 and lines[done - 2 : done].strip() == b"":
-            lines = lines[:done]
-        if b"\n:" in lines:
-            lines = re.sub(rb"\n:.*", b"", lines)
+        data = self._content._read_nowait(-1)
+        if not data:
+            return False
+        lines = io.BytesIO(self._rest + data).readlines()  # several times as fast as `split`
+        self._rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
+        events = [line[5:] for line in lines if line.startswith(b"data:")]
+        if events and len(events[-1]) < 12 and b"[DONE]" in events[-1]:
+            events.pop()
         try:
-            self._parse(lines)
+            if events:
+                self._parse(events)
         except (msgspec.DecodeError, ValueError, OverflowError) as error:
             raise Failed(f"sent a reply that cannot be read: {error}") from error
+        return True
 
-    def tick(self) -> None:
+    def tick(self) -> bool:
         try:
-            self.drain()
+            return self.drain()
         except RollyardError as error:
             self._parse = _ignore  # what follows a broken event must not be added after the gap
             self._content.set_exception(error)
+            return True
 
 
-def _ignore(lines: bytes) -> None:
+def _ignore(events: list[bytes]) -> None:
     pass
 
 
@@ -119,7 +121,7 @@ class Connection:
         self._key = api_key or os.environ.get("ROLLYARD_API_KEY")
         self._session: aiohttp.ClientSession | None = None
         self._routes: dict[str, URL] = {}
-        self._streams: set[_Stream] = set()
+        self._streams: dict[_Stream, None] = {}  # in the order of their turns
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -173,7 +175,7 @@ class Connection:
                 found.setdefault(name, []).append((labels, float(value)))
         return found
 
-    async def stream(self, route: str, body: Any, parse: Callable[[bytes], None]) -> None:
+    async def stream(self, route: str, body: Any, parse: Callable[[list[bytes]], None]) -> None:
         url = self._routes.get(route) or self._routes.setdefault(route, URL(self.url + route))
         try:
             response = await self._http.post(url, data=_encode(body))
@@ -186,7 +188,7 @@ class Connection:
         try:
             if response.status != 200:
                 raise error_for(response.status, f"answered {response.status}: {_message(await response.read())}")
-            self._streams.add(stream)
+            self._streams[stream] = None
             self._timer = self._timer or asyncio.get_running_loop().call_later(TICK_S, self._tick)
             try:
                 if lost := content.exception():
@@ -199,15 +201,14 @@ class Connection:
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise Failed(f"dropped the connection ({describe(error)})") from error
         finally:
-            self._streams.discard(stream)
+            self._streams.pop(stream, None)
             if not content.is_eof():
                 response.close()  # hanging up is what makes the engine drop the request
 
     def _tick(self) -> None:
-        for stream in self._streams:
-            stream.tick()
-        wait = max(TICK_S, TICK_S_PER_STREAM * len(self._streams))
-        self._timer = asyncio.get_running_loop().call_later(wait, self._tick) if self._streams else None
+        for stream in list(itertools.islice(filter(_Stream.tick, self._streams), READS_PER_TICK)):
+            self._streams[stream] = self._streams.pop(stream)
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick) if self._streams else None
 
     async def close(self) -> None:
         if self._timer:

@@ -21,11 +21,18 @@ _SERVERS = {
 }
 
 
+class _Renamed(DeprecationWarning):
+    pass
+
+
+warnings.filterwarnings("default", category=_Renamed)  # Python hides deprecations from the users of a command
+
+
 def make_engines(
     engines: Sequence[str | Engine], model: str | None, backend: str | None, options: Mapping[str, Any]
 ) -> list[Engine]:
     if backend == "sglang_async":
-        warnings.warn("the back end sglang_async is now called sglang", FutureWarning, stacklevel=4)
+        warnings.warn("the name sglang_async is deprecated: use sglang", _Renamed, stacklevel=2)
         backend = "sglang"
     if not engines:
         if not model:

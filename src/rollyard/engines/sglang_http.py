@@ -75,12 +75,10 @@ class SglangServer(HttpEngine):
     async def _stream(self, request: Request, out: Output) -> None:
         dialect = self._dialect
 
-        def read(lines: bytes) -> None:
-            if not (lines := lines.rstrip()):
-                return
+        def read(events: list[bytes]) -> None:
             # In a cumulative stream the last event has everything, and the others need no parsing.
-            last = _decoder.decode(lines[lines.rfind(b"\n") + 1 :])
-            for chunk in [last] if last.first == 0 else _decoder.decode_lines(lines):
+            last = _decoder.decode(events[-1])
+            for chunk in [last] if last.first == 0 else map(_decoder.decode, events):
                 dialect.read(chunk, request, out)
 
         await self.connection.stream("/generate", dialect.body(request) | {"input_ids": self._context(request)}, read)

@@ -58,7 +58,7 @@ class _Chunk(msgspec.Struct, gc=False):
     error: _Error | None = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode_lines
+_decode = msgspec.json.Decoder(_Chunk).decode
 
 
 def sampling_params(request: Request) -> dict[str, Any]:
@@ -89,8 +89,8 @@ def finish(out: Output, reason: str) -> None:
     out.finish = reason  # type: ignore[assignment]
 
 
-def _read(lines: bytes, out: Output) -> None:
-    for chunk in _decode(lines):
+def _read(events: list[bytes], out: Output) -> None:
+    for chunk in map(_decode, events):
         for choice in chunk.choices or ():
             if tokens := choice.token_ids:
                 found = choice.logprobs or _Logprobs()
@@ -183,7 +183,7 @@ class VllmServer(HttpEngine):
         else:
             body |= {"prompt": self._context(request), "return_token_ids": True, "add_special_tokens": False, **params}
         try:
-            await self.connection.stream(route, body, lambda lines: _read(lines, out))
+            await self.connection.stream(route, body, lambda events: _read(events, out))
         except WrongRoute:
             if route == TEXT_ROUTE:
                 raise

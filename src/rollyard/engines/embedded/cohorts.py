@@ -28,7 +28,7 @@ class CohortRunner:
     def __init__(self, model: Any, max_sequences: int, cached: bool) -> None:
         self._model, self._max_sequences, self._cached = model, max_sequences, cached
         takes = inspect.signature(model.forward).parameters
-        self._cache_name = "cache_params" if "cache_params" in takes else "past_key_values"
+        self._cache_name = next((name for name in ("cache", "cache_params") if name in takes), "past_key_values")
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self.reset()
 

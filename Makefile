@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The release that the tests ran on. Any that pyproject.toml allows will do: make test TORCH=torch
+TORCH ?= torch==2.13.0
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test test-slow test-peer lint
+
+demo: $(VENV)/installed
+	$(BIN)/rollyard run examples/arithmetic.jsonl --model $(MODEL) -n 4 --max-tokens 64 --temperature 0.7 \
+		--reward gsm8k --out out/demo.parquet --overwrite
+	$(BIN)/rollyard show out/demo.parquet
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -q -m slow
+
+test-peer:
+	TORCH='$(TORCH)' $(PYTHON) tests/peers/install.py $(PEER)
+	PEER=$(PEER) .peers/$(PEER)/bin/python -m pytest -q -rP -o 'pythonpath=tests tests/peers' tests/peers/test_real.py
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[all,dev]'
+	touch $@

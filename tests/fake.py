@@ -1,0 +1,268 @@
+"""Scripted replicas on loopback that speak vLLM's or SGLang's protocol, each on a loop of its own."""
+
+import asyncio
+import base64
+import io
+import json
+import random
+import socket
+import threading
+from dataclasses import dataclass, field
+
+import numpy as np
+from aiohttp import web
+
+EOS, VOCABULARY = 2, 300
+
+
+def logprob(previous, token, temperature=1.0):
+    """Depends on the token before, so a logprob in the wrong place shows. Exact in float32 at temperature 1."""
+    return -(1 + (previous * 7 + token) % 128) / 64 * (temperature or 1.0)
+
+
+def experts(context):
+    return np.array([[[token % 8, (token + layer + 1) % 8] for layer in range(3)] for token in context[:-1]])
+
+
+@dataclass
+class Call:
+    id: str
+    context: list
+    params: dict
+    body: dict
+    sent: list = field(default_factory=list)
+    aborted: bool = False
+    ending: str = ""
+
+    @property
+    def max_tokens(self):
+        return self.params.get("max_tokens") or self.params.get("max_new_tokens")
+
+    @property
+    def seed(self):
+        return self.params.get("seed", self.params.get("sampling_seed"))
+
+    @property
+    def is_probe(self):
+        return self.max_tokens == 1 and len(self.context) == 7 and self.params.get("ignore_eos")
+
+
+class Fake:
+    """`script(call)` gives a turn's tokens, or an HTTP status. `before(call)` is awaited ahead of each token."""
+
+    def __init__(self, dialect="vllm", **settings):
+        self.dialect = dialect
+        self.model, self.version, self.weights = "org/tiny", "0.32.0" if dialect == "vllm" else "1.0.1", "default"
+        self.context, self.length, self.step_s, self.bias = 4096, 12, 0.0, 0.0
+        self.script = self.before = self.key = None
+        self.token_route = self.metrics = self.cumulative = True
+        self.raw_logprobs = self.has_experts = self.paused = self.hung = False
+        assert settings.keys() <= vars(self).keys(), settings
+        vars(self).update(settings)
+        self.all_calls, self.running, self.generated, self._cached = [], {}, 0, set()
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self._thread.start()
+        self.port, self._runner = 0, None
+        self.start()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def calls(self):
+        return [call for call in self.all_calls if not call.is_probe]
+
+    def start(self):
+        asyncio.run_coroutine_threadsafe(self._start(), self.loop).result()
+
+    def kill(self):
+        asyncio.run_coroutine_threadsafe(self.die(), self.loop).result()
+
+    def close(self):
+        self.kill()
+        asyncio.run_coroutine_threadsafe(self._drain(), self.loop).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+    async def _drain(self):
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _start(self):
+        app = web.Application(client_max_size=1 << 26)
+        app.router.add_route("*", "/{route:.*}", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+        await self._runner.setup()
+        listener = socket.create_server(("127.0.0.1", self.port), backlog=4096)
+        self.port = listener.getsockname()[1]
+        self._server = await self.loop.create_server(self._runner.server, sock=listener, backlog=4096)
+
+    async def die(self):
+        self._server.close()
+        for connection in self._runner.server.connections:
+            if connection.transport:
+                connection.transport.close()
+
+    def _pages(self):
+        if self.dialect == "sglang":
+            server = {"version": self.version, "max_req_input_len": self.context - 1, "max_total_num_tokens": 100_000}
+            server |= {"incremental_streaming_output": not self.cumulative, "sampling_mask_max_tokens": 64}
+            return {
+                "/model_info": {"model_path": self.model, "weight_version": self.weights},
+                "/server_info": server | {"enable_metrics": self.metrics},
+            }
+        return {
+            "/version": {"version": self.version},
+            "/v1/models": {"data": [{"id": self.model, "root": self.model, "max_model_len": self.context}]},
+            "/weight_info": {"weight_version": self.weights},
+            "/is_paused": {"is_paused": self.paused},
+        }
+
+    async def _handle(self, request):
+        path = request.path
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        if path in self._pages():
+            return web.json_response(self._pages()[path])
+        if path == "/metrics" and self.metrics:
+            names = {
+                "vllm": ("vllm:num_requests_running", "vllm:generation_tokens_total"),
+                "sglang": ("sglang:num_running_reqs", "sglang:realtime_tokens_total"),
+            }[self.dialect]
+            lines = [
+                f'{name}{{a="b c"}} {n:.1f}' for name, n in zip(names, (len(self.running), self.generated), strict=True)
+            ]
+            return web.Response(
+                text="\n".join([*lines, 'vllm:cache_config_info{block_size="16",num_gpu_blocks="9000"} 1.0'])
+            )
+        if request.method != "POST":
+            raise web.HTTPNotFound
+        body = await request.json()
+        if path.endswith(("abort_requests", "abort_request")):
+            for name in body.get("request_ids") or [body["rid"]]:
+                if name in self.running:
+                    self.running[name].aborted = True
+            return web.Response()
+        if path == "/inference/v1/generate" and self.dialect == "vllm":
+            if not self.token_route:
+                raise web.HTTPForbidden
+            if not body:
+                raise web.HTTPBadRequest
+            call = Call(f"generate-tokens-{body['request_id']}", body["token_ids"], body["sampling_params"], body)
+        elif path == "/v1/completions":
+            call = Call(f"cmpl-{body['request_id']}-0", body["prompt"], body, body)
+        elif path == "/generate" and "top_logprobs_num" in body:
+            return _refusal(400, f"top_logprobs must be an integer in [0, {VOCABULARY}], got more")
+        elif path == "/generate":
+            call = Call(body["rid"], body["input_ids"], body["sampling_params"], body)
+        else:
+            raise web.HTTPNotFound
+        return await self._generate(request, call)
+
+    def _default(self, call):
+        tokens, greedy = [], call.params["temperature"] < 0.1
+        noise = random.Random(call.seed)
+        for _ in range(call.max_tokens if call.params["ignore_eos"] else self.length - 1):
+            last = (tokens or call.context)[-1]
+            tokens.append(10 + (last * 31 % 241 if greedy else noise.randrange(240)))
+        return [*tokens, EOS]
+
+    async def _generate(self, request, call):
+        if any(call.id == other.id for other in self.all_calls[-2000:]):
+            return _refusal(400, "this id has been used")
+        self.all_calls.append(call)
+        if self.paused:
+            return _refusal(503, "generation is paused")
+        if call.max_tokens < 1 or len(call.context) + call.max_tokens > self.context:
+            return _refusal(400, "max_tokens is out of range")
+        if max(call.context) >= VOCABULARY:
+            return _refusal(400, "a token id is out of vocabulary")
+        tokens = self.script(call) if self.script and not call.is_probe else None
+        if isinstance(tokens, int):
+            return _refusal(tokens, "scripted fault")
+        tokens = self._default(call) if tokens is None else tokens
+        stop = next((at for at, token in enumerate(tokens) if token in call.params["stop_token_ids"]), len(tokens))
+        tokens = tokens[: stop + 1]
+        key = (call.body.get("cache_salt"), tuple(call.context))
+        cached = len(call.context) - 1 if key in self._cached else 0
+        self._cached.add(key)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        self.running[call.id] = call
+        try:
+            await response.prepare(request)
+            labels = []
+            while not call.ending:
+                if self.before and not call.is_probe:
+                    await self.before(call)
+                while self.hung:
+                    await asyncio.sleep(0.01)
+                await asyncio.sleep(self.step_s)
+                if call.aborted:
+                    call.ending, new = "abort", 0
+                else:
+                    labels.append(self.weights)
+                    call.sent.append(tokens[len(call.sent)])
+                    self.generated, new = self.generated + 1, 1
+                    done, full = len(call.sent) == len(tokens), len(call.sent) == call.max_tokens
+                    call.ending = "stop" if done else "length" if full else ""
+                events = self._events(call, new, labels, cached) + ["[DONE]"] * bool(call.ending)
+                await response.write("".join(f"data: {event}\n\n" for event in events).encode())
+        except ConnectionError:
+            pass
+        finally:
+            del self.running[call.id]
+        return response
+
+    def _events(self, call, new, labels, cached):
+        whole = call.context + call.sent
+        count = len(call.sent) if self.dialect == "sglang" and self.cumulative else new
+        temperature = 1.0 if self.raw_logprobs else call.params["temperature"]
+        at = range(len(whole) - count, len(whole))
+        tokens, logprobs = (
+            [whole[i] for i in at],
+            [logprob(whole[i - 1], whole[i], temperature) - self.bias for i in at],
+        )
+        spans = [{"version": label, "start": i} for i, label in enumerate(labels) if not i or label != labels[i - 1]]
+        routed = experts(whole) if self.has_experts and call.ending else None
+        if self.dialect == "sglang":
+            meta = {"completion_tokens": len(call.sent), "cached_tokens": cached, "weight_version": self.weights}
+            meta["output_token_logprobs"] = [[p, t, None] for p, t in zip(logprobs, tokens, strict=True)]
+            if call.ending:
+                meta |= {"finish_reason": {"type": call.ending}, "weight_versions": spans}
+            if routed is not None and call.body.get("return_routed_experts"):
+                meta["routed_experts"] = base64.b64encode(routed.astype(np.int32).tobytes()).decode()
+            return [json.dumps({"text": "data: [DONE]", "output_ids": tokens, "meta_info": meta})]
+        choice = {"token_ids": tokens, "finish_reason": call.ending or None, "logprobs": {"token_logprobs": logprobs}}
+        if call.id.startswith("generate"):
+            choice["logprobs"] = {"content": [{"logprob": value} for value in logprobs]}
+            choice["weight_versions"] = spans if call.ending else None
+            if routed is not None:
+                np.save(buffer := io.BytesIO(), routed)
+                choice["routed_experts"] = base64.b64encode(buffer.getvalue()).decode()
+        usage = {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": cached}}}
+        return [json.dumps(event) for event in [{"choices": [choice]}] + [usage] * bool(call.ending)]
+
+
+def _refusal(status, message):
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+def assert_exact(segment, temperature=1.0):
+    """Each sampled token has the logprob that the fake gave it after the token before."""
+    ids = [*segment.prompt_ids.tolist(), *segment.response_ids.tolist()]
+    start = len(segment.prompt_ids)
+    expected = [logprob(ids[i - 1], ids[i], temperature) for i in range(start, len(ids))] * segment.response_mask
+    np.testing.assert_allclose(segment.logprobs, expected, rtol=1e-6)
+    assert ((segment.versions == -1) == (segment.response_mask == 0)).all()
+
+
+def rows(count, size=5):
+    return [
+        {"prompt_token_ids": [10 + row % 250, 10 + row // 250, *range(12, 10 + size)], "id": row}
+        for row in range(count)
+    ]
