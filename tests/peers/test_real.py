@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import servers
 
+import servers
 import tiny
 from rollyard import Sampling, SetupError, Yard
 from rollyard.engines.contract import EngineContract

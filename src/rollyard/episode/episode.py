@@ -152,6 +152,7 @@ class Episode:
         self._send_messages()
         transcript, most = self._transcripts[-1], min(sampling.max_tokens, self.tokens_left)
         if not most:
+            self._finish = "length"
             raise OutOfTokens
         # The 0 is the epoch.
         seed = mix(sampling.seed or 0, transcript.digest, 0, self.row, self._sample, len(self._transcripts))
@@ -192,7 +193,7 @@ class Episode:
                 if isinstance(result, numbers.Number | dict) or hasattr(result, "item"):
                     reward, info = read_score(result)
         except OutOfTokens:
-            self._finish = "length"
+            pass
         except (Exception, SystemExit) as fault:
             error = describe(fault) if isinstance(fault, RollyardError) else f"the agent failed with {describe(fault)}"
         return self._result(error, reward, info)

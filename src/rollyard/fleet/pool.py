@@ -88,8 +88,11 @@ class Pool:
         """Raise if some replica's logprobs would be wrong for this sampling."""
         if not (self._probe and checks.reshapes(sampling)):
             return
+        if self._temperature is not None:
+            return  # every replica that is up has passed, and no other will be let in
         async with self._vetting:
-            await asyncio.gather(*(self._probe_logprobs(replica) for replica in self.replicas if replica.up))
+            if unknown := [replica for replica in self.replicas if replica.up and replica.raw_logprobs is None]:
+                await asyncio.gather(*map(self._probe_logprobs, unknown))
         raw = [replica for replica in self.replicas if replica.up and replica.raw_logprobs]
         self._report(
             [(replica, checks.raw_logprobs(replica.info or self.info, sampling.temperature)) for replica in raw]
@@ -201,6 +204,7 @@ class Pool:
         # Without counters, a long queue looks like a stall; a token for a probe shows that the engine runs.
         if load.tokens is None and await probes.answers(replica.engine, self._patience.least_s):
             pulse.answered(time.monotonic())
+            return
         # If this process was what stood still, tokens wait unread in its sockets.
         await asyncio.sleep(min(WATCH_S, limit_s))
         if silent():

@@ -11,7 +11,7 @@ from rollyard.engines.base import Engine, Info, Output, Refused, Request
 from rollyard.errors import RollyardError
 from rollyard.types import Sampling
 
-TIMEOUT_S = 30.0
+TIMEOUT_S = 15.0
 # Low ids exist in every vocabulary, and make nonsense, after which no model is sure of the next token.
 _PROMPTS = [
     np.arange(start, start + 7 * step, step, dtype=np.int32) for start, step in ((11, 7), (60, -6), (5, 9), (30, 4))

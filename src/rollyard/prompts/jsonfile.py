@@ -96,8 +96,8 @@ class _Scanner:
     def value(self) -> str | None:
         """The text of the next value, or None if it is over the limit."""
         if self._text[self.at] not in '"[{':
-            if len(self._text) - self.at < 64:
-                self._refill()
+            while len(self._text) - self.at < 64 and self._refill():
+                pass
             start = self.at
             self._skip(_BARE)
             self.at = max(self.at, start + 1)
