@@ -54,6 +54,7 @@ class Fake:
         self.dialect = dialect
         self.model, self.version, self.weights = "org/tiny", "0.32.0" if dialect == "vllm" else "1.0.1", "default"
         self.context, self.length, self.step_s, self.bias = 4096, 12, 0.0, 0.0
+        self.cache = 'block_size="16",num_gpu_blocks="9000"'
         self.script = self.before = self.key = None
         self.token_route = self.metrics = self.cumulative = True
         self.raw_logprobs = self.has_experts = self.paused = self.hung = False
@@ -137,9 +138,7 @@ class Fake:
             lines = [
                 f'{name}{{a="b c"}} {n:.1f}' for name, n in zip(names, (len(self.running), self.generated), strict=True)
             ]
-            return web.Response(
-                text="\n".join([*lines, 'vllm:cache_config_info{block_size="16",num_gpu_blocks="9000"} 1.0'])
-            )
+            return web.Response(text="\n".join([*lines, f"vllm:cache_config_info{{{self.cache}}} 1.0"]))
         if request.method != "POST":
             raise web.HTTPNotFound
         body = await request.json()

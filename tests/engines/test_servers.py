@@ -1,6 +1,7 @@
 """What the HTTP adapters send, and what they make of odd answers."""
 
 import asyncio
+import json
 import logging
 
 import numpy as np
@@ -74,6 +75,16 @@ def test_sglang_is_asked_for_renormalised_logprobs_where_it_has_them(fake, caplo
     assert "not renormalised" in caplog.text
 
 
+def test_vllm_on_a_cpu_gets_seeds_only_while_no_prefill_can_be_split(fake, caplog):
+    replica = fake(cache='block_size="128",num_gpu_blocks="999",user_specified_block_size="False"', step_s=0.01)
+    for options, seeded in (({}, 2048 // 100), ({"seeds": True}, 30)):
+        replica.all_calls.clear()
+        with Yard([replica.url], engine_options=options) as yard:
+            yard.generate(rows(30), sampling=Sampling(max_tokens=95))
+        assert sum(call.seed is not None for call in replica.calls) == seeded
+    assert caplog.text.count("do not repeat") == 1
+
+
 def test_an_address_may_be_written_loosely_but_only_once(fake):
     replica = fake()
     with Yard(f"127.0.0.1:{replica.port}/v1/") as yard:
@@ -131,8 +142,9 @@ def test_an_answer_may_take_any_time(fake):
     assert sample.error is None and len(replica.calls) == 1
 
 
-def event(tokens, logprobs, finish="null"):
-    return f'data:{{"choices":[{{"token_ids":{tokens},"logprobs":{{"token_logprobs":{logprobs}}},"finish_reason":{finish}}}]}}\r\n\r\n'
+def event(tokens, logprobs, finish=None):
+    choice = {"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}, "finish_reason": finish}
+    return f"data:{json.dumps({'choices': [choice]})}\r\n\r\n"
 
 
 async def stream(*pieces):
@@ -155,7 +167,7 @@ async def stream(*pieces):
 
 
 async def test_events_may_be_cut_anywhere_and_have_comments_between_them():
-    first, last = event([4], [-1]), event([5, 6], [-2, -3], '"stop"')
+    first, last = event([4], [-1]), event([5, 6], [-2, -3], "stop")
     out, error = await stream(": ping\n\n" + first[:3], first[3:] + last[:30], last[30:] + "data: [DONE]\n\n", "")
     assert (list(out.tokens), list(out.logprobs), out.finish, error) == ([4, 5, 6], [-1, -2, -3], "stop", None)
 
@@ -165,9 +177,9 @@ async def test_events_may_be_cut_anywhere_and_have_comments_between_them():
     [
         ([], "dropped the connection"),
         ([""], "before the request had finished"),
-        ([event([5, 6], [-1]), event([7], [-1], '"stop"'), ""], "2 tokens with 1 logprobs"),
-        (["data: {oops\n\n", event([7], [-1], '"stop"'), ""], "cannot be read"),
-        ([event([5], "[null]"), ""], "cannot be read"),
+        ([event([5, 6], [-1]), event([7], [-1], "stop"), ""], "2 tokens with 1 logprobs"),
+        (["data: {oops\n\n", event([7], [-1], "stop"), ""], "cannot be read"),
+        ([event([5], [None]), ""], "cannot be read"),
         (['data: {"error": {"message": "engine died", "code": 500}}\n\n', ""], "engine died"),
     ],
 )

@@ -178,7 +178,7 @@ def test_a_stop_string_that_spans_two_requests_still_stops(fake, model, tokenize
     async def abort(call):
         call.aborted = len(replica.calls) == 1 and len(call.sent) == 5
 
-    text = tokenizer.encode("hi</x>more") + [EOS]
+    text = [*tokenizer.encode("hi</x>more"), EOS]
     replica = fake(before=abort, script=lambda call: text[len(call.context) - 5 :])
     with Yard([replica.url], model=model) as yard:
         (sample,) = yard.generate(rows(1), sampling=Sampling(stop="</x>"))

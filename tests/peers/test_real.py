@@ -51,7 +51,8 @@ class OnServer(EngineContract):
 
 class TestAdvisedFlags(OnServer):
     @pytest.fixture(scope="class")
-    def url(self, folder):
+    @classmethod
+    def url(cls, folder):
         with servers.serve(PEER, folder, servers.ADVISED[PEER], {"VLLM_SERVER_DEV_MODE": "1"}) as url:
             yield url
 
@@ -103,7 +104,8 @@ class TestOtherRoute(OnServer):
     counts_cached_tokens = PEER == "sglang"
 
     @pytest.fixture(scope="class")
-    def url(self, folder):
+    @classmethod
+    def url(cls, folder):
         with servers.serve(PEER, folder, ["--logprobs-mode", "processed_logprobs"] if PEER == "vllm" else []) as url:
             yield url
 

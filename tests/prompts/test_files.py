@@ -64,6 +64,7 @@ def test_encodings_line_ends_blank_lines_and_letter_case(save, name, change):
         ("a.tsv", 'question\tanswer\t\n"Café, ""au"" lait;\nok?"\t1\t\nTwo\t2\t\n'),
         ("a.CSV", "sep=,\nMy export, 2026\n\n" + CSV),
         ("a.csv", "\ufeff" + CSV.replace("Two", "\ufeffquestion,answer\nTwo")),
+        ("a.csv", 'question, answer\n"Café, ""au"" lait;\nok?", 1\nTwo, "2"\n'),
         ("a.json", JSONL),
         ("a.jsonl", CLEAN["a.json"]),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())),
@@ -106,6 +107,7 @@ GOOD = '{"prompt": "ok"}'
         ("a.json", f'[{GOOD},\n{{"prompt": oops}}, {GOOD}]', "row 1 (line 2): it is not valid JSON"),
         ("a.txt", "ok\nLARGE\nok", "16 MiB"),
         ("a.csv", "prompt,id\nok,1\nLARGE,2\nok,3", "16 MiB"),
+        ("a.csv", "prompt,id\nok,1\nTotal,1\nok,3", "row of totals"),
         ("a.csv", "prompt,id\nok,1\na,b,2\nok,3", "3 cells and the header has 2"),
         ("a.csv", 'prompt,id\nok,1\n"open,2\nok,3', "quotes do not pair up"),
     ],
@@ -131,6 +133,7 @@ def test_a_file_that_is_cut_short_gives_its_rows_and_says_so(save, name, content
         ("a.jsonl", '{"query": "a"}\n' * 200, "columns are: query.*--prompt-column"),
         ("a.jsonl", '{"instruction": "a", "input": "b"}', "--prompt-column"),
         ("a.jsonl", "<html>", "not valid JSON"),
+        ("a.json", '// "rows"\n[]', "line 1 begins with '/'"),
         ("a.csv", "a,b\n1,2", "--prompt-column"),
         ("a.csv", "prompt,Prompt\n1,2", "twice"),
         ("a.csv", b"PK\x03\x04...", "Excel"),
@@ -214,7 +217,8 @@ def test_parquet_with_over_2_gb_of_nested_strings_is_streamed(tmp_path):
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=2200, use_dictionary=False, write_batch_size=8)
     program = (
         "import re, sys; from rollyard.prompts import Layout, read_rows\n"
-        "print(sum(1 for _ in read_rows(sys.argv[1], Layout())), re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+        "print(sum(1 for _ in read_rows(sys.argv[1], Layout())))\n"
+        "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
     )
     count, peak_kb = map(int, subprocess.check_output([sys.executable, "-c", program, tmp_path / "a.parquet"]).split())
     assert count == 2200 and peak_kb < 900_000

@@ -19,10 +19,11 @@ from rollyard import rewards
         ("It is 3/4", "4", 0),
         ("Maybe 18, or 19", "18", 0),
         ("180", "18", 0),
+        ("1200", "1.2E+03", 1),
         ("No idea", "18", 0),
         ("9" * 100_000, "18", 0),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_gsm8k(text, answer, score):
     assert rewards.gsm8k(text=text, answer=answer) == score
@@ -60,3 +61,9 @@ def test_exact_match_and_f1(text, answer, exact, overlap):
 def test_a_missing_answer_is_an_error_and_not_a_score(name):
     with pytest.raises(ValueError, match="no answer"):
         getattr(rewards, name)(text="4", answer=None)
+
+
+@pytest.mark.parametrize("answer", ["1 200", "1.234,5", "(2)", "2-", "two"])
+def test_an_answer_that_could_be_misread_is_an_error(answer):
+    with pytest.raises(ValueError, match="not one plain number"):
+        rewards.gsm8k(text="2", answer=answer)

@@ -5,6 +5,8 @@ from typing import Any
 from rollyard.errors import InputError
 from rollyard.types import Message
 
+_ROLES = ("system", "user", "assistant", "tool")
+
 
 def without_nulls(value: Any) -> Any:
     """Parquet gives each object of a column the keys of all the others, as nulls, which a template would print."""
@@ -19,12 +21,13 @@ def clean_messages(messages: Any) -> list[Message]:
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
             raise InputError(f"message {index} is not an object with a role and content")
         message = without_nulls(given)
+        role = message["role"].strip().lower()
         content = message.get("content", "" if "tool_calls" in message else None)
         if isinstance(content, list):
             content = "".join(_text(part, index) for part in content)
         if not isinstance(content, str):
             raise InputError(f"message {index} has no text as its content")
-        cleaned.append(message | {"content": content})
+        cleaned.append(message | {"role": role if role in _ROLES else message["role"], "content": content})
     return cleaned
 
 

@@ -13,7 +13,7 @@ class Server(Engine):
         self._connection = Connection(url, api_key)
         super().__init__(self._connection.name)
         self._sglang = SglangServer(self._connection, seeds=seeds, experts_per_token=experts_per_token)
-        self._vllm = VllmServer(self._connection)
+        self._vllm = VllmServer(self._connection, seeds=seeds)
         self._adapter: HttpEngine = self._vllm
 
     async def start(self) -> Info:

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
@@ -10,8 +11,8 @@ import numpy as np
 
 from rollyard.engines.base import Failed, Finding, Info, Load, Output, Refused, Request, Unavailable, check_version
 from rollyard.engines.http import Connection, HttpEngine, WrongRoute, error_for, total
+from rollyard.engines.vllm_wire import CPU_STEP_TOKENS, VERSIONS, Params, finish
 
-VERSIONS = ("0.32", "0.35")
 TOKEN_ROUTE, TEXT_ROUTE = "/inference/v1/generate", "/v1/completions"
 _USAGE = {"include_usage": True}
 
@@ -61,34 +62,6 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-def sampling_params(request: Request) -> dict[str, Any]:
-    sampling = request.sampling
-    return {
-        "n": 1,
-        "max_tokens": request.max_tokens,
-        "min_tokens": 0,
-        "seed": request.seed,
-        "logprobs": 0,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "top_k": sampling.top_k or -1,
-        "min_p": sampling.min_p,
-        "repetition_penalty": sampling.repetition_penalty,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "stop": list(sampling.stop),
-        "stop_token_ids": list(sampling.stop_token_ids),
-        "ignore_eos": sampling.ignore_eos,
-        "skip_special_tokens": False,  # a stop string may spell one
-    }
-
-
-def finish(out: Output, reason: str) -> None:
-    if reason not in ("stop", "length", "abort"):
-        raise Failed(f"ended the request with the reason {reason!r}")
-    out.finish = reason  # type: ignore[assignment]
-
-
 def _read(events: list[bytes], out: Output) -> None:
     for chunk in map(_decode, events):
         for choice in chunk.choices or ():
@@ -112,9 +85,9 @@ def _read(events: list[bytes], out: Output) -> None:
 
 
 class VllmServer(HttpEngine):
-    def __init__(self, url: str | Connection, *, api_key: str | None = None) -> None:
+    def __init__(self, url: str | Connection, *, api_key: str | None = None, seeds: bool | None = None) -> None:
         super().__init__(url, api_key=api_key)
-        self._model = ""
+        self._model, self._seeds, self._params = "", seeds, Params(self.name)
         self._route = TOKEN_ROUTE
         self._has_dev_routes = False
 
@@ -148,6 +121,9 @@ class VllmServer(HttpEngine):
             findings.append(
                 Finding("warning", "computes each prompt for every sample; start it with --enable-prefix-caching")
             )
+        fragile = any(map(_looks_like_cpu, sizes)) and not self._seeds
+        self._params.safe_tokens = 0 if self._seeds is False else CPU_STEP_TOKENS if fragile else None
+        findings += self._params.findings()
         return Info(
             kind="vLLM",
             version=version,
@@ -172,23 +148,27 @@ class VllmServer(HttpEngine):
         return True
 
     async def _stream(self, request: Request, out: Output) -> None:
-        params = sampling_params(request)
-        body = {"model": self._model, "request_id": request.id, "stream": True, "stream_options": _USAGE}
-        if request.cache_salt:
-            body["cache_salt"] = request.cache_salt
-        route = self._route
-        if route == TOKEN_ROUTE:
-            params["detokenize"] = bool(request.sampling.stop)
-            body |= {"token_ids": self._context(request), "sampling_params": params}
-        else:
-            body |= {"prompt": self._context(request), "return_token_ids": True, "add_special_tokens": False, **params}
+        params, route = self._params.open(request), self._route
         try:
-            await self.connection.stream(route, body, lambda events: _read(events, out))
+            await self._send(route, request, params, out)
         except WrongRoute:
             if route == TEXT_ROUTE:
                 raise
             self._route = TEXT_ROUTE
-            await self._stream(request, out)
+            await self._send(TEXT_ROUTE, request, params, out)
+        finally:
+            self._params.close(request)
+
+    def _send(self, route: str, request: Request, params: dict[str, Any], out: Output) -> Awaitable[None]:
+        body = {"model": self._model, "request_id": request.id, "stream": True, "stream_options": _USAGE}
+        if request.cache_salt:
+            body["cache_salt"] = request.cache_salt
+        if route == TOKEN_ROUTE:
+            params = params | {"detokenize": bool(request.sampling.stop)}
+            body |= {"token_ids": self._context(request), "sampling_params": params}
+        else:
+            body |= {"prompt": self._context(request), "return_token_ids": True, "add_special_tokens": False, **params}
+        return self.connection.stream(route, body, lambda events: _read(events, out))
 
     async def _ask_to_abort(self, request_id: str) -> None:
         if self._route == TOKEN_ROUTE:
@@ -199,8 +179,8 @@ class VllmServer(HttpEngine):
             await self.connection.call("/abort_requests", {"request_ids": [f"cmpl-{request_id}-0"]})
 
     async def load(self) -> Load:
-        names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-        names += ("generation_tokens_total", "prompt_tokens_total")  # type: ignore[assignment]
+        names = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        names += ["generation_tokens_total", "prompt_tokens_total"]
         found = await self.connection.metrics(*(f"vllm:{name}" for name in names))
         running, waiting, usage, generated, prompted = (found.get(f"vllm:{name}") for name in names)
         return Load(
@@ -214,3 +194,10 @@ class VllmServer(HttpEngine):
 
 def _number(labels: dict[str, str], name: str) -> int:
     return int(labels[name]) if labels.get(name, "").isdigit() else 0
+
+
+def _looks_like_cpu(cache: dict[str, str]) -> bool:
+    """No open route names the device. Only the CPU back end picks such blocks, or sizes its cache in bytes, unasked."""
+    unasked = cache.get("user_specified_block_size") == "False"
+    block = _number(cache, "block_size")
+    return (unasked and block == 128) or (_number(cache, "kv_cache_memory_bytes") > 0 and block % 32 == 0)

@@ -2,23 +2,25 @@
 
 import asyncio
 import contextlib
+import gc
 from typing import Any
 
 import numpy as np
 
 from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request, Unavailable, check_version
-from rollyard.engines.vllm_http import VERSIONS, finish, sampling_params
+from rollyard.engines.vllm_wire import VERSIONS, Params, finish
 from rollyard.errors import RollyardError, SetupError, describe, require
 
 
 class VllmEngine(Engine):
     """The options are those of `vllm.AsyncEngineArgs`."""
 
-    def __init__(self, model: str, **options: Any) -> None:
+    def __init__(self, model: str, *, seeds: bool = False, **options: Any) -> None:
         super().__init__("vllm")
         self._options = {"model": model, "logprobs_mode": "processed_logprobs", "disable_log_stats": True, **options}
         self._llm: Any = None
         self._open = 0
+        self._seeds, self._params = seeds, Params(self.name)
 
     def _build(self) -> Any:
         from vllm import AsyncEngineArgs
@@ -36,6 +38,10 @@ class VllmEngine(Engine):
         if self._llm.errored:
             raise Unavailable("has died; see vLLM's log")
         config = self._llm.vllm_config
+        fragile = config.device_config.device_type == "cpu" and config.scheduler_config.enable_chunked_prefill
+        self._params.safe_tokens = (
+            config.scheduler_config.max_num_batched_tokens if fragile and not self._seeds else None
+        )
         return Info(
             kind="vLLM",
             version=version,
@@ -43,20 +49,23 @@ class VllmEngine(Engine):
             context_tokens=config.model_config.max_model_len,
             kv_tokens=(config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size or None,
             weights=await self._llm.get_weight_version(),
-            findings=check_version("vLLM", version, *VERSIONS),
+            findings=check_version("vLLM", version, *VERSIONS) + self._params.findings(),
             logprobs_remedy="leave out the option logprobs_mode",
             experts_remedy="pass --engine-option enable_return_routed_experts=true",
         )
 
     async def generate(self, request: Request, out: Output) -> None:
         from vllm.exceptions import VLLMClientError
+        from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        prompt = {"prompt_token_ids": request.token_ids, "cache_salt": request.cache_salt}
+        prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
         self._open += 1
         try:
             params = SamplingParams(
-                **sampling_params(request), detokenize=bool(request.sampling.stop), output_kind=RequestOutputKind.DELTA
+                **self._params.open(request),
+                detokenize=bool(request.sampling.stop),
+                output_kind=RequestOutputKind.DELTA,
             )
             async with contextlib.aclosing(self._llm.generate(prompt, params, request.id)) as results:
                 async for result in results:
@@ -69,6 +78,7 @@ class VllmEngine(Engine):
             raise Failed(f"failed with {describe(error.__cause__ or error)}") from error
         finally:
             self._open -= 1
+            self._params.close(request)
 
     async def abort(self, request_id: str) -> None:
         await self._llm.abort(request_id)
@@ -77,9 +87,11 @@ class VllmEngine(Engine):
         return Load(running=self._open)
 
     async def close(self) -> None:
-        if llm := self._llm:
+        if self._llm:
+            self._llm.shutdown()
             self._llm = None
-            llm.shutdown()
+            await asyncio.sleep(0)
+            gc.collect()  # its destructor fails if it is left until the interpreter exits
 
 
 def _read(result: Any, out: Output) -> None:

@@ -16,6 +16,7 @@ from rollyard.prompts.textfile import lines, open_text
 HEADER_LINES = 50
 _NO_DELIMITER = "\x1f"  # with one column, a comma is just text
 _NESTED = {*SAMPLING_COLUMNS, "prompt_token_ids", "body", "reward_model", "extra_info", "metadata", "tools", "answers"}
+_TOTALS = ("total", "totals", "grand total")
 Line = tuple[int, str | None]
 
 
@@ -35,6 +36,8 @@ def read_csv(path: Path, layout: Layout) -> Iterator[Row]:
                     f"it has {len(cells)} cells and the header has {len(names)}; quote a cell that holds {delimiter!r}"
                 )
                 yield Row(InputError(reason), line=number)
+            elif len(names) > 1 and names[0].lower() in wanted and cells[0].strip(" :").lower() in _TOTALS:
+                yield Row(InputError("it looks like a spreadsheet's row of totals, not a prompt"), line=number)
             else:
                 pairs = zip(names, cells, strict=False)
                 yield Row({name: _value(name.lower(), cell, wanted) for name, cell in pairs if name}, line=number)
@@ -79,7 +82,9 @@ def _records(numbered: Iterator[Line], delimiter: str) -> Iterator[tuple[int, li
     while True:
         taken.clear()
         try:
-            cells = next(csv.reader(feed(), delimiter=delimiter, strict=True), None)
+            cells = next(
+                csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=delimiter != _NO_DELIMITER), None
+            )
         except InputError as error:
             yield taken[0][0], error
         except csv.Error as error:

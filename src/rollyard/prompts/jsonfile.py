@@ -48,7 +48,9 @@ def read_jsonl(path: Path, layout: Layout) -> Iterator[Row]:
 def read_json(path: Path, layout: Layout) -> Iterator[Row]:
     with open_text(path, layout) as file:
         scanner = _Scanner(file)
-        in_array = scanner.next_char() == "["
+        if (first := scanner.next_char()) not in ("[", "{", ""):
+            raise Unusable(f"it is not JSON rows: line {scanner.line()} begins with {first!r}, and not with [ or {{")
+        in_array = first == "["
         scanner.at += in_array
         while char := scanner.next_char():
             if in_array and char == "]":

@@ -1,6 +1,7 @@
 """Answers that are one number."""
 
 import re
+import unicodedata
 from fractions import Fraction
 from typing import Any
 
@@ -40,9 +41,19 @@ def _final_number(text: str) -> Fraction | None:
     return next(reversed(_numbers(text)), None)
 
 
+def _truth(answer: str) -> Fraction | None:
+    """A worked solution is searched like a response. A bare answer must be one number, lest `1 200` be read as 200."""
+    bare = unicodedata.normalize("NFKC", answer).strip()
+    if re.fullmatch(r"-?[0-9.]{1,30}[eE][+-]?[0-9]{1,2}", bare):
+        return Fraction(bare)
+    if re.search(r"[^\W\d]|####", bare):
+        return _final_number(bare)
+    return _final_number(bare) if _NUMBER.fullmatch(bare.lstrip("$+").rstrip("%.")) else None
+
+
 def gsm8k(text: str, answer: Any) -> float:
     """1 if the final number is the answer: the one after `####`, in a box or tag, after "answer is", or the last."""
-    truths = [_final_number(item) for item in accepted(answer)]
+    truths = [_truth(item) for item in accepted(answer)]
     if None in truths:
-        raise ValueError(f"the answer {answer!r} is not a number")
+        raise ValueError(f"the answer {answer!r} is not one plain number, such as -1,234.5")
     return float(_final_number(text) in truths)

@@ -83,7 +83,7 @@ def read_about(path: Path) -> dict[str, Any]:
         why = "it lacks rollyard's header" if isinstance(error, KeyError | TypeError) else describe(error)
         raise InputError(f"{path} is not an output of rollyard, or is damaged: {why}") from error
     if version != FORMAT:
-        raise InputError(f"{path} has format {version}, and this rollyard reads format {FORMAT}: upgrade rollyard")
+        raise InputError(f"{path} has format {version!r}, and this rollyard reads format {FORMAT}: upgrade rollyard")
     return about  # type: ignore[no-any-return]
 
 
