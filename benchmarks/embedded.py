@@ -54,11 +54,14 @@ def compare(train: str, test: str) -> None:
     pythons = {"local": sys.executable, "generate": sys.executable, "vllm": ROOT / ".peers/vllm/bin/python"}
     env = os.environ | servers.ENV | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     folder = servers.download()
+    # So that no side pays for reading the libraries and the weights from disk.
+    warm = f"import transformers as t; t.AutoModelForCausalLM.from_pretrained({folder!r}, dtype='float32')"
     print("shots  side      tokens  seconds  tokens/s  local is  without start-up")
     for shots in (SHOTS, 0):
         speeds = {}
         for side, python in pythons.items():
             if Path(python).exists():
+                subprocess.run([python, "-c", warm], env=env, capture_output=True, check=True)
                 began = time.monotonic()
                 call = [python, __file__, train, test, side, str(shots), folder]
                 said = subprocess.run(call, env=env, capture_output=True, text=True, check=True).stdout

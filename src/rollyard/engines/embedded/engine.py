@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 import torch
@@ -42,10 +43,24 @@ class EmbeddedEngine(Engine):
 
     async def start(self) -> Info:
         if self._worker is None:
-            self._worker = await asyncio.to_thread(self._load, asyncio.get_running_loop())
-            self._thread = threading.Thread(target=self._worker.run, name="rollyard-engine", daemon=True)
+            loaded: Future[Worker] = Future()
+            arguments = (asyncio.get_running_loop(), loaded)
+            self._thread = threading.Thread(target=self._serve, args=arguments, name="rollyard-engine", daemon=True)
             self._thread.start()
+            self._worker = await asyncio.wrap_future(loaded)
         return self._info
+
+    def _serve(self, loop: asyncio.AbstractEventLoop, loaded: Future[Worker]) -> None:
+        """One thread loads and runs. Each that uses torch gets a team of OpenMP threads, and with more of those than
+        cores they sleep between operations, which costs a third of the speed."""
+        with contextlib.suppress(InvalidStateError):  # nobody waits any longer
+            try:
+                worker = self._load(loop)
+            except Exception as error:
+                loaded.set_exception(error)
+            else:
+                loaded.set_result(worker)
+                worker.run()
 
     def _load(self, loop: asyncio.AbstractEventLoop) -> Worker:
         model = load_model(self._name, self._dtype, self._device, self._trust)

@@ -38,7 +38,22 @@ def load_model(name: str, dtype: str | None, device: str | None, trust_remote_co
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise SetupError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random")
+    if model.device.type == "cpu" and model.dtype == torch.float32:
+        for module in model.modules():
+            if type(module) is torch.nn.Linear:
+                module.__class__ = _FewRowsLinear
     return model
+
+
+class _FewRowsLinear(torch.nn.Linear):
+    """For a decode's few rows, MKL is about 1.6 times as fast when the weights are the left operand."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        rows = input.reshape(-1, input.shape[-1])
+        if not 4 <= len(rows) <= 48:
+            return super().forward(input)
+        product = torch.mm(self.weight, rows.T).T.contiguous().view(*input.shape[:-1], -1)
+        return product if self.bias is None else product.add_(self.bias)
 
 
 def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None) -> Runner:
