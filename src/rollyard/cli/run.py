@@ -121,6 +121,7 @@ def run(
     )
     summary = uvloop.run(_until_signal(job, yard))
     print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {job.call.sampling.seed})"]))
+    gc.freeze()  # or the interpreter spends a second on its way out, looking for cycles in torch
     raise typer.Exit(1 if summary.errors else 0)
 
 

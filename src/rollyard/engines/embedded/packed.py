@@ -1,16 +1,17 @@
 """The fast runner: prefills and decodes of all sequences in one forward pass, over a shared pool of KV."""
 
+import bisect
 from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
 
-from rollyard.engines.embedded.attention import Family, Pool, Step
+from rollyard.engines.embedded.attention import Pool, Span, Step
 from rollyard.engines.embedded.sequence import Sequence
 from rollyard.engines.embedded.slots import Slots
 
-FAMILY = 8  # each member also computes scores for the others' tails, which is cheap only up to about here
+PREAMBLE = 48  # tokens; a shorter shared start is not worth a span of its own
 QUERIES = 512  # for each attention call of a prefill, which bounds its mask
 
 
@@ -59,8 +60,8 @@ class PackedRunner:
     def step(self) -> tuple[list[Sequence], torch.Tensor]:
         work = self._plan()
         tokens, positions, writes = [], [], []  # type: list[int], list[int], list[int]
-        families: list[Family] = []
-        decoding: dict[int, list[tuple[int, Sequence]]] = {}
+        prefills: list[Span] = []
+        decoding: list[tuple[int, Sequence]] = []
         ready, last_rows = [], []
         for sequence, targets in work:
             row, end = len(tokens), len(sequence.slots)
@@ -69,18 +70,15 @@ class PackedRunner:
             positions += range(start, end)
             writes += targets
             if len(targets) == 1:
-                shared = min(len(sequence.request.prompt), end)
-                decoding.setdefault(sequence.slots[shared - 1], []).append((row, sequence))
-            else:
-                families += (
-                    _prefill(sequence, row - start, at, min(at + QUERIES, end)) for at in range(start, end, QUERIES)
-                )
+                decoding.append((row, sequence))
+            for at in range(start, end, QUERIES) if len(targets) > 1 else ():
+                chunk = list(range(at, min(at + QUERIES, end)))
+                prefills.append(Span([row - start + i for i in chunk], chunk, sequence.slots[: chunk[-1] + 1], 0))
             if end == len(sequence.tokens):
                 ready.append(sequence)
                 last_rows.append(len(tokens) - 1)
-        for members in decoding.values():
-            families += (_decode(members[at : at + FAMILY]) for at in range(0, len(members), FAMILY))
-        return ready, self._forward(tokens, positions, writes, families, last_rows)
+        step = Step(self.pool, writes, prefills, _decode_spans(decoding, 0, 0), self._model.device)
+        return ready, self._forward(tokens, positions, writes, step, last_rows)
 
     def _plan(self) -> list[tuple[Sequence, list[int]]]:
         """Each sequence that computes in this step, and the slots to which its new tokens' KV goes."""
@@ -119,7 +117,7 @@ class PackedRunner:
         return True
 
     def _forward(
-        self, tokens: list[int], positions: list[int], writes: list[int], families: list[Family], last_rows: list[int]
+        self, tokens: list[int], positions: list[int], writes: list[int], step: Step, last_rows: list[int]
     ) -> torch.Tensor:
         device = self._model.device
         routed: list[torch.Tensor] = []
@@ -135,7 +133,7 @@ class PackedRunner:
                 position_ids=torch.tensor([positions], device=device),
                 logits_to_keep=torch.tensor(last_rows or [0], device=device),
                 use_cache=False,
-                rollyard_step=Step(self.pool, writes, families, device),
+                rollyard_step=step,
             ).logits[0]
         finally:
             for hook in hooks:
@@ -148,20 +146,31 @@ class PackedRunner:
         return logits[: len(last_rows)]  # type: ignore[no-any-return]
 
 
-def _prefill(sequence: Sequence, row_offset: int, start: int, end: int) -> Family:
-    positions = list(range(start, end))
-    return Family(
-        [row_offset + at for at in positions], positions, sequence.slots[:end], np.arange(end), np.full(end, -1)
+def _shared(lists: list[list[int]]) -> int:
+    return bisect.bisect(
+        range(min(map(len, lists))), False, key=lambda at: any(each[at] != lists[0][at] for each in lists)
     )
 
 
-def _decode(members: list[tuple[int, Sequence]]) -> Family:
-    first = members[0][1]
-    shared = min(len(first.request.prompt), len(first.slots))
-    slots, positions, owners = first.slots[:shared], [np.arange(shared)], [np.full(shared, -1)]
-    for index, (_, sequence) in enumerate(members):
-        slots += sequence.slots[shared:]
-        positions.append(np.arange(shared, len(sequence.slots)))
-        owners.append(np.full(len(sequence.slots) - shared, index))
-    ends = [len(sequence.slots) - 1 for _, sequence in members]
-    return Family([row for row, _ in members], ends, slots, np.concatenate(positions), np.concatenate(owners))
+def _decode_spans(members: list[tuple[int, Sequence]], start: int, level: int) -> list[Span]:
+    """Cover each member's context from `start` on. A slot stands for its whole prefix."""
+    alike: dict[int, list[tuple[int, Sequence]]] = {}
+    for row, sequence in members:
+        if len(sequence.slots) > start:
+            # Level 0 gathers those that share a preamble, level 1 those that share a prompt, and level 2 none.
+            at = (PREAMBLE - 1, len(sequence.request.prompt) - 1, len(sequence.slots))[level]
+            alike.setdefault(sequence.slots[at] if start <= at < len(sequence.slots) else ~row, []).append(
+                (row, sequence)
+            )
+    spans = []
+    for group in alike.values():
+        if len(group) == 1 and level == 0:
+            continue
+        first, end = group[0][1].slots, _shared([sequence.slots for _, sequence in group])
+        spans.append(
+            Span([row for row, _ in group], [len(s.slots) - 1 for _, s in group], first[start:end], start, level)
+        )
+        spans += _decode_spans(group, end, level + 1) if len(group) > 1 else []
+    if level == 0:
+        spans += _decode_spans([group[0] for group in alike.values() if len(group) == 1], 0, 1)
+    return spans

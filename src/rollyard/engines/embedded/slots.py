@@ -2,7 +2,7 @@
 
 import numpy as np
 
-SCRATCH = 0  # a slot that takes the KV nobody needs, and that padding points at
+SCRATCH = 0  # a slot that takes the KV nobody needs
 
 
 class Slots:
