@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 from typing import Any
 
 import numpy as np
@@ -89,9 +88,8 @@ class VllmEngine(Engine):
     async def close(self) -> None:
         if self._llm:
             self._llm.shutdown()
+            self._llm.shutdown = lambda: None  # its destructor calls it again, which fails as the interpreter exits
             self._llm = None
-            await asyncio.sleep(0)
-            gc.collect()  # its destructor fails if it is left until the interpreter exits
 
 
 def _read(result: Any, out: Output) -> None:
