@@ -162,7 +162,7 @@ PINNED = {
     rollyard.Group: "prompt samples",
     rollyard.Batch: "groups seed samples to_arrow",
     rollyard.Episode: "row sample answer metadata messages tokens_left generate append_tokens append_messages reset",
-    rollyard.engines.Engine: "start generate abort load close",
+    rollyard.engines.Engine: "start generate abort poll load close",
     rollyard.engines.Request: "id prompt sampling max_tokens sample_seed response cache_salt seed token_ids",
     rollyard.engines.Output: "add cached_tokens finish logprobs routed_experts tokens versions",
     rollyard.engines.Info: "kind version models context_tokens kv_tokens weights findings logprobs_remedy "

@@ -18,6 +18,7 @@ from rollyard.prompts.sources import count_rows, input_files
 from rollyard.report.progress import Progress
 from rollyard.report.summary import Summary
 from rollyard.rewards.scorer import Scorer
+from rollyard.schedule import Planner
 from rollyard.store import output
 from rollyard.store.identity import check_same, describe_call
 from rollyard.store.journal import Journal
@@ -55,6 +56,17 @@ class _JournalSink:
     def unfinished(self, row: int, sample: int, turns: dict[int, Reply]) -> None:
         with contextlib.suppress(OSError):  # on a full disk the sample starts again, from the same seed
             self._journal.add_progress(row, sample, turns)
+
+
+def _learned(fleet: Fleet) -> list[dict[str, Any]]:
+    """What the schedule found each replica to be, which `plan` starts from."""
+    if not isinstance(fleet.policy, Planner):
+        return []
+    known = [(replica, fleet.policy.hardware(replica.index)) for replica in fleet.pool.replicas if replica.info]
+    return [
+        {"time": time.time(), "replica": replica.name, "event": "costs", **costs._asdict(), "kv_tokens": kv_tokens}
+        for replica, (costs, kv_tokens) in known
+    ]
 
 
 @dataclasses.dataclass(slots=True)
@@ -145,7 +157,7 @@ class FileRun:
                 await asyncio.wait([watcher])
                 with contextlib.suppress(OSError):
                     if sink.begun:
-                        journal.add_timeline(fleet.pool.history())
+                        journal.add_timeline([*fleet.pool.history(), *_learned(fleet)])
             summary = Summary(seconds=time.monotonic() - began, new_tokens=fleet.tokens)
             assert journal.header
             output.write_output(

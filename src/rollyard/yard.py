@@ -26,6 +26,7 @@ from rollyard.job import Job, Sink
 from rollyard.prompts import Layout, Preparer, read_rows
 from rollyard.prompts.feed import Feed
 from rollyard.rewards.scorer import Reward, Scorer
+from rollyard.schedule import Planner, Policy
 from rollyard.types import Batch, Group, Prompt, Sample, Sampling
 
 log = logging.getLogger("rollyard")
@@ -85,6 +86,7 @@ class AsyncYard:
         if not (stall_s > 0 and pool_wait_s >= 0 and (concurrency is None or concurrency >= 1)):
             raise InputError("stall_s and concurrency must be above 0, and pool_wait_s at least 0")
         self._fleet: Fleet | None = None
+        self._policy: Policy = Planner()
         self._chat: Chat | None = None
         self._starting = asyncio.Lock()
         self._closed = False
@@ -146,7 +148,7 @@ class AsyncYard:
                 raise RollyardError("this yard is closed: make a new one")
             if self._fleet is None:
                 engines = await asyncio.to_thread(self._load)
-                fleet = Fleet(engines, patience=self._patience, probe=self._probe)
+                fleet = Fleet(engines, self._policy, self._patience, self._probe)
                 try:
                     await fleet.pool.start()
                 except BaseException:

@@ -129,6 +129,9 @@ class Engine(ABC):
     async def abort(self, request_id: str) -> None:
         """Make that `generate` return soon, with its tokens and the finish `abort`. An unknown id is no error."""
 
+    def poll(self) -> None:  # noqa: B027
+        """Bring every open request's `Output` up to date, if this engine lets tokens wait."""
+
     async def load(self) -> Load:
         return Load()
 

@@ -26,6 +26,9 @@ class Server(Engine):
     async def abort(self, request_id: str) -> None:
         await self._adapter.abort(request_id)
 
+    def poll(self) -> None:
+        self._connection.poll()
+
     async def load(self) -> Load:
         return await self._adapter.load()
 

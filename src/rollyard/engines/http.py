@@ -205,6 +205,10 @@ class Connection:
             if not content.is_eof():
                 response.close()  # hanging up is what makes the engine drop the request
 
+    def poll(self) -> None:
+        for stream in self._streams:
+            stream.tick()
+
     def _tick(self) -> None:
         for stream in list(itertools.islice(filter(_Stream.tick, self._streams), READS_PER_TICK)):
             self._streams[stream] = self._streams.pop(stream)
@@ -264,6 +268,9 @@ class HttpEngine(Engine):
                 grace_s = 0.0
         if (limit := self._open.get(request_id)) and limit.when() is None:
             limit.reschedule(asyncio.get_running_loop().time() + grace_s)
+
+    def poll(self) -> None:
+        self.connection.poll()
 
     async def close(self) -> None:
         await self.connection.close()

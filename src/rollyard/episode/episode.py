@@ -1,6 +1,8 @@
 """One sample as an agent sees it. Ids only ever get appended, so each token's context is the one the engine had."""
 
+import asyncio
 import bisect
+import itertools
 import numbers
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -19,6 +21,7 @@ from rollyard.seeds import digest, mix
 from rollyard.types import Finish, Message, Prompt, Sample, Sampling, Tokens, Turn, as_tokens
 
 Agent = Callable[["Episode"], Awaitable[Any]]
+_ids = itertools.count()
 
 
 class Halted(BaseException):
@@ -37,8 +40,9 @@ class Episode:
         self._transcripts = [Transcript(prompt.token_ids, group)]
         self._left = prompt.sampling.max_tokens
         self._finish: Finish = "stop"
-        self._home: int | None = None
-        self._busy = False
+        self._id, self._single = next(_ids), False
+        self._busy: asyncio.Task[Any] | None = None
+        self._over = False
         self._opening = prompt.messages
         self._history: list[Message | Reply] = []
         self._unsent: list[Message] = []
@@ -130,8 +134,8 @@ class Episode:
         return self._chat
 
     def _check_idle(self) -> None:
-        if self._busy:
-            raise InputError("an episode does one thing at a time: await its generate() first")
+        if self._busy or self._over:
+            raise InputError("an episode does one thing at a time, until its agent returns: await each generate()")
 
     def _text(self, reply: Reply) -> str | None:
         return self._chat.decode(np.frombuffer(reply.tokens, np.int32).tolist()) if self._chat else None
@@ -156,18 +160,18 @@ class Episode:
             raise OutOfTokens
         # The 0 is the epoch.
         seed = mix(sampling.seed or 0, transcript.digest, 0, self.row, self._sample, len(self._transcripts))
-        order = Order(transcript.digest, transcript.prompt, transcript.response, sampling, most, seed, self._home)
+        context = transcript.digest, transcript.prompt, transcript.response
+        order = Order(self._id, *context, sampling, most, seed, self.tokens_left, self._single)
         if self._saved:
             order.begun = self._saved.pop(_key(transcript, len(transcript), sampling), None)
         if order.begun is not None and order.begun.finish in ("stop", "length"):
             reply = order.begun
         else:
-            self._busy = True
+            self._busy = asyncio.current_task()
             try:
                 reply = await self._fleet.generate(order)
             finally:
-                self._busy = False
-            self._home = reply.replica
+                self._busy = None
         if sampling.stop and len(reply.events) > 1 and self._chat:
             _cut_at_stop(reply, sampling.stop, self._chat)
         self._asked.append((transcript, len(transcript), sampling, reply))
@@ -183,19 +187,29 @@ class Episode:
 
     async def _play(self, agent: Agent | None) -> Sample:
         reward = info = error = None
+        complete = False
         try:
             await self._fleet.pool.vet(self._prompt.sampling)
             if agent is None:
+                self._single = True
                 await self._turn(self._prompt.sampling)
             else:
                 result = await agent(self)
                 self._send_messages()
                 if isinstance(result, numbers.Number | dict) or hasattr(result, "item"):
                     reward, info = read_score(result)
+            complete = True
         except OutOfTokens:
-            pass
+            complete = True
         except (Exception, SystemExit) as fault:
             error = describe(fault) if isinstance(fault, RollyardError) else f"the agent failed with {describe(fault)}"
+        finally:
+            self._over = True
+            if self._busy:  # a turn that the agent began in another task, and did not wait for
+                self._busy.cancel()
+                self._busy.add_done_callback(lambda _: self._fleet.close_sample(self._id, False))
+            else:
+                self._fleet.close_sample(self._id, complete)
         return self._result(error, reward, info)
 
     def _result(self, error: str | None, reward: float | None = None, info: dict[str, Any] | None = None) -> Sample:

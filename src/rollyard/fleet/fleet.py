@@ -12,11 +12,12 @@ import numpy as np
 
 from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unavailable
 from rollyard.errors import RollyardError, describe
+from rollyard.fleet.dispatcher import Dispatcher
 from rollyard.fleet.health import Patience
 from rollyard.fleet.orders import Order, Reply
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Leg, Replica
-from rollyard.schedule import Schedule, Ticket
+from rollyard.schedule import Policy, Ticket
 from rollyard.types import Event
 
 ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
@@ -24,11 +25,10 @@ FAILURES_TO_GO_DOWN = 3
 
 
 class Fleet:
-    def __init__(self, engines: Sequence[Engine], *, patience: Patience | None = None, probe: bool = True) -> None:
-        self.pool = Pool(engines, patience or Patience(), probe, self._changed, self._release)
-        self._schedule = Schedule()
-        self._waiting: dict[Ticket, asyncio.Future[str | None]] = {}
-        self._deciding = False
+    def __init__(self, engines: Sequence[Engine], policy: Policy, patience: Patience, probe: bool) -> None:
+        self._dispatcher = dispatcher = Dispatcher(policy)
+        self.pool = Pool(engines, patience, probe, dispatcher.changed, policy.observe, dispatcher.release)
+        self.policy = policy
         self._halted: str | None = None
         # All ids have one length, since SGLang aborts by prefix.
         prefix = secrets.token_hex(8)
@@ -41,7 +41,7 @@ class Fleet:
     def halt(self, reason: str) -> None:
         """End every order, now and from now on, with the tokens that it has."""
         self._halted = reason
-        self._release(reason)
+        self._dispatcher.release(reason)
         for replica in self.pool.replicas:
             replica.cut_all()
 
@@ -50,23 +50,29 @@ class Fleet:
         reply = Reply()
         if order.begun is not None:
             reply = msgspec.structs.replace(order.begun, finish="halted", events=list(order.begun.events))
-        home, avoid, failures = order.home, None, 0
+        avoid, failures, sampling = None, 0, order.sampling
+        # A new request would not count earlier tokens for these, or would route them again.
+        movable = not (
+            sampling.presence_penalty or sampling.frequency_penalty or sampling.stop or sampling.routed_experts
+        )
         while len(reply) < order.max_tokens:
-            left = order.max_tokens - len(reply)
-            ticket = Ticket(order.group, order.prompt, len(order.response) + len(reply), left, home, avoid)
-            queued, before = time.time(), len(reply)
+            before, queued, out = len(reply), time.time(), Output()
+            sizes = len(order.response) + before, order.budget - before
+            ticket = Ticket(order.sample, order.group, order.prompt, *sizes, order.last, movable=movable, avoid=avoid)
+            placed = self._dispatcher.submit(ticket)
             try:
-                reply.error = self._halted or await self._place(ticket) or self._halted
+                reply.error = self._halted or await placed or self._halted
                 if reply.error:
                     return reply
                 assert ticket.replica is not None
                 replica = self.pool.replicas[ticket.replica]
-                fault = await self._request(replica, order, reply, queued)
+                fault = await self._request(replica, ticket, order, reply, out, queued)
             finally:
-                self._waiting.pop(ticket, None)
-                self._schedule.finish(ticket, len(reply) if reply.finish in ("stop", "length") else None)
-                if self._waiting:
-                    self._decide_soon()
+                ticket.made = len(reply) - before
+                self._dispatcher.finish(ticket, out.cached_tokens)
+            if fault is None and reply.finish == "halted":
+                avoid = None
+                continue
             if fault is None:
                 return reply
             if isinstance(fault, Failed) and not self._halted:
@@ -75,52 +81,28 @@ class Fleet:
                 tries = f" ({failures} attempts)" if failures >= ATTEMPTS else ""
                 reply.finish, reply.error = "error", f"{replica.name} {fault}{tries}"
                 return reply
-            home, avoid = None, replica.index
+            avoid = replica.index
             if failures > 1:
                 await asyncio.sleep(0.02 * 2**failures)
         reply.finish = "length"
         return reply
 
-    def _place(self, ticket: Ticket) -> asyncio.Future[str | None]:
-        """Resolves once the ticket has a replica, or to the reason why it never will."""
-        future = self._waiting[ticket] = asyncio.get_running_loop().create_future()
-        self._schedule.submit(ticket)
-        self._decide_soon()
-        return future
+    def close_sample(self, sample: int, complete: bool) -> None:
+        """It will give no more orders."""
+        self._dispatcher.close(sample, complete)
 
-    def _decide_soon(self) -> None:
-        """Wait for the other samples that start in this turn of the loop, so that the schedule sees them together."""
-        if not self._deciding:
-            self._deciding = True
-            asyncio.get_running_loop().call_soon(self._decide)
-
-    def _decide(self) -> None:
-        self._deciding = False
-        for ticket in self._schedule.decide():
-            if (future := self._waiting.pop(ticket, None)) and not future.done():
-                future.set_result(None)
-
-    def _release(self, reason: str) -> None:
-        for future in self._waiting.values():
-            if not future.done():
-                future.set_result(reason)
-
-    def _changed(self, replica: Replica) -> None:
-        if replica.up:
-            self._schedule.join(replica.index, replica.info.kv_tokens if replica.info else None)
-        else:
-            self._schedule.leave(replica.index)
-        self._decide_soon()
-
-    async def _request(self, replica: Replica, order: Order, reply: Reply, queued: float) -> RollyardError | None:
-        """Add one request's tokens to the reply. Returns what broke it off, if anything did."""
+    async def _request(
+        self, replica: Replica, ticket: Ticket, order: Order, reply: Reply, out: Output, queued: float
+    ) -> RollyardError | None:
+        """Add one request's tokens to the reply. Returns what broke it off, unless that was a recall."""
         response = order.response
         if len(reply):
             response = np.concatenate([response, np.frombuffer(reply.tokens, np.int32)])
         left, context = order.max_tokens - len(reply), len(order.prompt) + len(response)
         request = Request(next(self._ids), order.prompt, order.sampling, left, order.sample_seed, response)
-        start, weights, out = time.time(), replica.weights, Output()
-        fault = await self._run(replica, request, out)
+        start, weights, leg = time.time(), replica.weights, Leg(request.id, out, asyncio.timeout(None))
+        self._dispatcher.watch(ticket, replica, leg)
+        fault = await self._run(replica, request, leg)
         if len(out.tokens) > left:
             fault, out = Failed(f"sent {len(out.tokens)} tokens when {left} were asked for"), Output()
         if isinstance(fault, Unavailable):
@@ -129,7 +111,7 @@ class Fleet:
             replica.failures += 1
             if replica.failures >= FAILURES_TO_GO_DOWN:
                 self.pool.take_down(replica, str(fault))
-        elif fault is None and out.finish == "abort":
+        elif fault is None and out.finish == "abort" and not leg.recalled:
             fault = Failed("aborted the request")
         reply.tokens += out.tokens.tobytes()
         reply.logprobs += out.logprobs.tobytes()
@@ -137,24 +119,26 @@ class Fleet:
         reply.replica = replica.index
         if out.versions and out.versions[-1][1] != weights:
             replica.weights = out.versions[-1][1]
-        outcome = out.finish or ("refused" if isinstance(fault, Refused) else "broken")
+        broken = "refused" if isinstance(fault, Refused) else "broken"
+        outcome = "recalled" if leg.recalled and out.finish == "abort" else out.finish or broken
         event = Event(
             "request", replica.name, queued, start, time.time(), context, len(out.tokens), out.cached_tokens, outcome
         )
         reply.events.append(event)
-        if fault is None and order.sampling.routed_experts:
+        if fault or out.finish == "abort":
+            return fault
+        if order.sampling.routed_experts:
             if out.routed_experts is None:
                 return Refused(f"returned no routed experts: {(replica.info or self.pool.info).experts_remedy}")
             reply.routed_experts, reply.experts_shape = out.routed_experts.tobytes(), out.routed_experts.shape[1:]
-        if fault is None:
-            reply.finish = "stop" if out.finish == "stop" else "length"
-        return fault
+        reply.finish = "stop" if out.finish == "stop" else "length"
+        return None
 
-    async def _run(self, replica: Replica, request: Request, out: Output) -> RollyardError | None:
+    async def _run(self, replica: Replica, request: Request, leg: Leg) -> RollyardError | None:
         if not replica.legs:
             replica.listen(time.monotonic())
             replica.pulse.idle(time.monotonic())
-        leg = Leg(out, asyncio.timeout(None))
+        out = leg.out
         try:
             async with leg.limit:
                 replica.legs.add(leg)

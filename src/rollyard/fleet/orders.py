@@ -18,7 +18,7 @@ class Reply(msgspec.Struct):
     error: str | None = None
     routed_experts: bytes | None = None  # int16, one row of `experts_shape` for each token of context and turn
     experts_shape: tuple[int, int] = (0, 0)
-    replica: int | None = None
+    replica: int | None = None  # the last that it ran on
     events: list[Event] = []
 
     def __len__(self) -> int:
@@ -28,11 +28,13 @@ class Reply(msgspec.Struct):
 class Order(msgspec.Struct):
     """One turn of one sample, however many requests it takes."""
 
+    sample: int  # unique among the open samples
     group: int  # a digest of the prompt
     prompt: Tokens
     response: Tokens
     sampling: Sampling
     max_tokens: int
     sample_seed: int
-    home: int | None = None
+    budget: int  # for the whole sample, this turn included
+    last: bool  # whether it is known that no turn follows
     begun: Reply | None = None

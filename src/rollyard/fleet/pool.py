@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rollyard.engines.base import Engine, Finding, Info
+from rollyard.engines.base import Engine, Finding, Info, Load
 from rollyard.errors import RollyardError, SetupError
 from rollyard.fleet import checks, probes
 from rollyard.fleet.health import Patience, Pulse
@@ -20,7 +20,7 @@ TIMELINE_ENTRIES = 4096
 
 
 class Pool:
-    """`changed` is called when a replica goes up or down, and `lost` when none has been up for too long."""
+    """Calls `changed` when a replica goes up or down, `read` with its load, and `lost` when none is up for long."""
 
     def __init__(
         self,
@@ -28,9 +28,11 @@ class Pool:
         patience: Patience,
         probe: bool,
         changed: Callable[[Replica], None],
+        read: Callable[[int, Load], None],
         lost: Callable[[str], None],
     ) -> None:
         self._patience, self._probe, self._changed, self._lost = patience, probe, changed, lost
+        self._read = read
         self.replicas = [Replica(i, engine, Pulse(patience, time.monotonic())) for i, engine in enumerate(engines)]
         self.timeline: list[dict[str, Any]] = []
         self._loads: list[dict[str, Any]] = []
@@ -193,6 +195,7 @@ class Pool:
     async def _examine(self, replica: Replica) -> None:
         pulse, load = replica.pulse, await replica.read_load()
         pulse.observed(time.monotonic(), load)
+        self._read(replica.index, load)
         limit_s = pulse.limit_s(max((r.pulse.step_s for r in self.replicas if r.pulse.step_s), default=None))
 
         def silent() -> bool:

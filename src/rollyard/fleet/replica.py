@@ -12,9 +12,11 @@ from rollyard.fleet.health import Pulse
 class Leg:
     """One request in flight."""
 
+    id: str
     out: Output
     limit: asyncio.Timeout
     counted: int = 0
+    recalled: bool = False  # the schedule has asked for it back, so its abort is no fault
 
     def cut(self) -> None:
         if self.limit.when() is None:

@@ -1,5 +1,16 @@
-"""What starts, and where. No I/O, no clock, no tasks."""
+"""What starts, where, and what moves. No I/O, no clock, no tasks: every policy is told the time."""
 
-from rollyard.schedule.policy import Schedule, Ticket
+from collections.abc import Callable
 
-__all__ = ["Schedule", "Ticket"]
+from rollyard.schedule.planner import Mechanisms, Planner
+from rollyard.schedule.policy import Policy, Ticket
+from rollyard.schedule.simple import LeastInFlight, PrefixHash, RoundRobin, WholeGroups
+
+POLICIES: dict[str, Callable[[], Policy]] = {
+    "rollyard": Planner,
+    "round-robin": RoundRobin,
+    "least-in-flight": LeastInFlight,
+    "prefix-hash": PrefixHash,
+    "whole-groups": WholeGroups,
+}
+__all__ = ["POLICIES", "Mechanisms", "Planner", "Policy", "Ticket"]

@@ -60,7 +60,7 @@ class _Tile:
         self.places = (levels * tokens + self.rows).view(-1)
         offsets = torch.arange(keys, device=device)
         self._distance = padded([s.positions for s in spans], queries)[:, :, None] - (starts + offsets)[:, None]
-        self._visible = (offsets < sizes)[:, None] & (self._distance >= 0)
+        self._visible: torch.Tensor = (offsets < sizes)[:, None] & (self._distance >= 0)
         self._masks: dict[int | None, torch.Tensor] = {}
         self._indices: dict[int, torch.Tensor] = {}
 
@@ -119,9 +119,10 @@ class Step:
         else:
             result = query.new_empty(query.shape[1], len(query), value.shape[2])
         for tile in self._prefills:
-            rows, found = tile.rows[0], [tile.gather(part).transpose(0, 1) for part in (keys, values)]
+            rows = tile.rows[0]
+            own_keys, own_values = (tile.gather(part).transpose(0, 1) for part in (keys, values))
             attended = scaled_dot_product_attention(
-                query[None, :, rows], *found, tile.visible(window), scale=scale, enable_gqa=True
+                query[None, :, rows], own_keys, own_values, tile.visible(window), scale=scale, enable_gqa=True
             )
             result[rows] = attended[0].transpose(0, 1)
         return result
@@ -144,7 +145,9 @@ class Step:
             parts.index_copy_(1, tile.places, attended.view(key_heads, count * size, share, -1))
             # The logarithm of the softmax's sum, which is the span's weight among the others.
             weights.index_copy_(1, tile.places, (scores.amax(4) - chances.amax(4).log_()).view(key_heads, -1, share, 1))
-        merged = (parts.unflatten(1, (LEVELS, tokens)) * weights.unflatten(1, (LEVELS, tokens)).softmax(1)).sum(1)
+        merged: torch.Tensor = (
+            parts.unflatten(1, (LEVELS, tokens)) * weights.unflatten(1, (LEVELS, tokens)).softmax(1)
+        ).sum(1)
         return merged.transpose(0, 1).reshape(tokens, heads, -1).to(query.dtype)
 
 

@@ -1,0 +1,110 @@
+"""Moving samples from the replicas that would finish last to those that would finish first.
+
+A move costs a prefill. It is made only if the later of the two replicas then ends sooner by more than that.
+A sample never returns to a replica that it was moved from, and must grow by half between two moves.
+"""
+
+import numpy as np
+
+from rollyard.schedule.ledger import ORDER, Claim, Group, Ledger
+
+# Chosen by sweeps in the simulator. Forecasts are rough, so acting on smaller gaps costs more than it gains.
+GAP = 0.15  # of the time left, between two replicas, before anything moves
+STOP = 0.05  # the gap at which moving ends
+PAYBACK = 1.5  # what a move must gain, beyond its own prefill, in such prefills
+LATENCY_STEPS = 4  # an abort and a new request
+FILL = 0.9  # of the target's cache
+ROUNDS = 2
+SETTLE = 1.5
+
+
+def rebalance(ledger: Ledger, waiting_s: float) -> list[Claim]:
+    """Gives claims new homes, and returns them. `waiting_s` is the work that has no home yet."""
+    moved: list[Claim] = []
+    for role in {replica.role for replica in ledger.replicas}:
+        peers = np.flatnonzero(ledger.up & [replica.role == role for replica in ledger.replicas])
+        for _ in range(ROUNDS if len(peers) > 1 else 0):
+            finish_s, slowness = ledger.finish_s()[peers], ledger.model.slowness[peers]
+            fair_s = ((finish_s / slowness).sum() + waiting_s) / (1 / slowness).sum()
+            order, before = np.argsort(finish_s), len(moved)
+            for early, late in zip(order, order[::-1], strict=True):
+                if finish_s[late] < fair_s * (1 + GAP / 4) or finish_s[early] > finish_s[late] * (1 - GAP):
+                    break
+                moved += _shift(ledger, int(peers[late]), int(peers[early]))
+            if len(moved) == before:
+                break
+    return moved
+
+
+def _can_move(claim: Claim, target: int) -> bool:
+    ticket = claim.ticket
+    free = ticket is None or (ticket.movable and ticket.watched and ticket.replica == claim.home)
+    return free and claim.tokens >= claim.settled_until and target not in claim.left_behind
+
+
+def _shift(ledger: Ledger, source: int, target: int) -> list[Claim]:
+    costs, (slow_source, slow_target) = ledger.model.costs, ledger.model.slowness[[source, target]].tolist()
+    work_source, work_target = ledger.work_s[[source, target]].tolist()
+    tail_source, tail_target = np.maximum(ledger.tail[[source, target]], 1e-30).tolist()
+
+    def root(tail: float) -> float:
+        return float(max(tail, 0.0) ** (1 / ORDER))
+
+    # Each candidate is the samples of one group, which pay for their prompt together, ranked by gain for cost.
+    candidates: dict[Group, list[tuple[Claim, float]]] = {}
+    for claim in ledger.replicas[source].claims:
+        if _can_move(claim, target):
+            own_s = costs.prefill_s(claim.group.tokens, claim.context) if claim.cached_on == source else 0.0
+            candidates.setdefault(claim.group, []).append((claim, own_s))
+    ranked = []
+    for group, members in candidates.items():
+        prompt_s = costs.prefill_s(ledger.cached_tokens(group, target), group.tokens)
+        work, tail, cost = 0.0, 0.0, prompt_s
+        for claim, own_s in members:
+            work, tail, cost = work + claim.work_s, tail + claim.tail, cost + own_s
+        gain = work + root(tail_source) - root(tail_source - tail)
+        ranked.append((gain / (work + cost + root(tail_target + tail) - root(tail_target)), prompt_s, members))
+    ranked.sort(key=lambda entry: -entry[0])
+
+    moved: list[Claim] = []
+    for _, prompt_s, members in ranked:
+        source_s, target_s = (
+            slow_source * (work_source + root(tail_source)),
+            slow_target * (work_target + root(tail_target)),
+        )
+        if target_s > source_s * (1 - STOP):
+            break
+        # The later of two uncertain times. Sharing out the same steps between two replicas does not shorten it.
+        later = root(source_s**ORDER + target_s**ORDER)
+        group = members[0][0].group
+        room = FILL * ledger.limit[target] - ledger.kv[target] - max(ledger.growth[target], 0)
+        room -= group.tokens - ledger.held_tokens(group, target)
+        seats = ledger.seats[target] - ledger.count[target]
+        work, tail, cost, best, choice = 0.0, 0.0, prompt_s, later - LATENCY_STEPS * costs.step_s, None
+        for count, (claim, own_s) in enumerate(members, 1):
+            work, tail, cost, room = (
+                work + claim.work_s,
+                tail + claim.tail,
+                cost + own_s,
+                room - claim.tokens - max(claim.growth, 0),
+            )
+            if room < 0 or count > seats:
+                break
+            ends = root(
+                (slow_source * (work_source - work + root(tail_source - tail))) ** ORDER
+                + (slow_target * (work_target + work + cost + root(tail_target + tail))) ** ORDER
+            )
+            if (ends := ends + PAYBACK * slow_target * cost) < best:
+                best, choice = ends, (count, work, tail, cost)
+        if choice:
+            count, work, tail, cost = choice
+            work_source, tail_source = work_source - work, tail_source - tail
+            work_target, tail_target = work_target + work + cost, tail_target + tail
+            for claim, _ in members[:count]:
+                ledger.unsettle(claim)
+                claim.work_s += cost / count
+                ledger.settle(claim, target)
+                claim.left_behind += (source,)
+                claim.settled_until = SETTLE * claim.tokens + 32
+                moved.append(claim)
+    return moved

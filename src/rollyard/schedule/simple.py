@@ -1,0 +1,89 @@
+"""The usual routing rules, for comparison. Each starts a request at once, and keeps later turns where the first was."""
+
+import zlib
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Hashable
+
+from rollyard.schedule.policy import Policy, Role, Ticket
+
+
+class _Router(Policy):
+    def __init__(self) -> None:
+        self._roles: dict[int, Role] = {}
+        self._waiting: dict[Ticket, None] = {}
+        self._homes: dict[Hashable, int] = {}
+        self._flying: Counter[int] = Counter()
+
+    @abstractmethod
+    def _pick(self, ticket: Ticket, replicas: list[int]) -> int: ...
+
+    def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
+        self._roles = dict(sorted((self._roles | {replica: role}).items()))
+
+    def leave(self, replica: int) -> None:
+        self._roles.pop(replica, None)
+
+    def submit(self, now: float, ticket: Ticket) -> None:
+        self._waiting[ticket] = None
+
+    def decide(self, now: float) -> list[Ticket]:
+        started = []
+        for ticket in list(self._waiting):
+            able = [replica for replica, role in self._roles.items() if role in ("both", ticket.stage)]
+            if able := [replica for replica in able if replica != ticket.avoid] or able:
+                home = self._homes.get(ticket.sample)
+                ticket.replica = self._homes[ticket.sample] = home if home in able else self._pick(ticket, able)
+                self._flying[ticket.replica] += 1
+                del self._waiting[ticket]
+                started.append(ticket)
+        return started
+
+    def finish(self, now: float, ticket: Ticket, cached_tokens: int | None = None) -> None:
+        if ticket.replica is None:
+            del self._waiting[ticket]
+        else:
+            self._flying[ticket.replica] -= 1
+
+    def close(self, sample: Hashable, complete: bool) -> None:
+        self._homes.pop(sample, None)
+
+
+class RoundRobin(_Router):
+    _turn = -1
+
+    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
+        self._turn += 1
+        return replicas[self._turn % len(replicas)]
+
+
+class LeastInFlight(_Router):
+    """verl's default."""
+
+    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
+        return min(replicas, key=self._flying.__getitem__)
+
+
+class PrefixHash(_Router):
+    """By the first 2,048 tokens, so a preamble longer than that sends everything to one replica."""
+
+    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
+        return replicas[zlib.crc32(ticket.prompt[:2048].tobytes()) % len(replicas)]
+
+
+class WholeGroups(_Router):
+    """llm-d's burst profile: each group to the replica that has had the fewest prompt tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._groups: dict[int, int] = {}
+        self._tokens: Counter[int] = Counter()
+
+    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
+        if not self._homes:  # a new batch
+            self._groups.clear()
+            self._tokens.clear()
+        if self._groups.get(ticket.group) not in replicas:
+            self._groups[ticket.group] = best = min(replicas, key=self._tokens.__getitem__)
+            self._tokens[best] += len(ticket.prompt)
+        return self._groups[ticket.group]

@@ -1,0 +1,177 @@
+"""The planner's decisions, one at a time and in the simulator."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from rollyard.bench.hardware import hardware_for
+from rollyard.bench.shapes import SHAPES, Shape, Spread
+from rollyard.bench.simulation import Simulation
+from rollyard.schedule import POLICIES, Mechanisms, Planner, Ticket
+from rollyard.schedule.costs import Costs
+from rollyard.schedule.lengths import Lengths
+
+H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)
+SLOW = dataclasses.replace(H200, costs=Costs(*(3 * cost for cost in H200.costs)))
+
+
+def pool(replicas, kv_tokens=None):
+    planner = Planner()
+    for replica in range(replicas):
+        planner.join(replica, kv_tokens)
+    return planner
+
+
+def submit(planner, group, size, n=8, preamble=(), now=0.0, budget=2048, **fields):
+    prompt = np.array([*preamble, *[group] * size], np.int32)
+    tickets = [Ticket(object(), group, prompt, 0, budget, **fields) for _ in range(n)]
+    for ticket in tickets:
+        planner.submit(now, ticket)
+    return tickets
+
+
+def end(planner, tickets, made=100):
+    for ticket in tickets:
+        ticket.made = made
+        planner.finish(0, ticket)
+        planner.close(ticket.sample, True)
+
+
+def places(tickets):
+    return {ticket.replica for ticket in tickets}
+
+
+def seconds(workload, replicas, policy=None, **options):
+    return Simulation(replicas, policy or Planner(), **options).run(workload).seconds
+
+
+def test_groups_stay_whole_and_are_balanced_by_work_not_by_count():
+    planner = pool(2)
+    small = [submit(planner, group, 1000) for group in range(6)]
+    large = submit(planner, 9, 7000)
+    assert planner.decide(0)[:8] == large
+    assert all(len(places(tickets)) == 1 for tickets in (*small, large))
+    assert sum(places(tickets) == places(large) for tickets in small) <= 2
+
+
+def test_prompts_that_share_a_long_stem_go_together_and_return_to_it():
+    planner, homes = pool(4), defaultdict(set)
+    for first in (0, 100):
+        batch = {
+            g: submit(planner, g, 100, preamble=[1000 + g % 4] * 8000, budget=256) for g in range(first, first + 12)
+        }
+        planner.decide(0)
+        for group, tickets in batch.items():
+            homes[group % 4] |= places(tickets)
+            end(planner, tickets)
+    assert sorted(map(list, homes.values())) == [[0], [1], [2], [3]]
+
+
+def test_a_group_is_spread_only_if_that_pays():
+    planner = pool(4)
+    cheap = [submit(planner, group, 50, budget=32_000) for group in range(8)]
+    planner.decide(0)
+    assert all(len(places(tickets)) == 4 for tickets in cheap)
+    planner = pool(4)
+    dear = [submit(planner, group, 20_000, budget=64) for group in range(8)]
+    planner.decide(0)
+    assert all(len(places(tickets)) == 1 for tickets in dear)
+
+
+def test_work_waits_here_until_its_kv_fits_and_a_tool_call_keeps_its_place():
+    planner = pool(1, kv_tokens=10_000)
+    (first,), (second,) = (submit(planner, group, 7000 - group, n=1, last=False) for group in range(2))
+    assert planner.decide(0) == [first]
+    first.made = 50
+    planner.finish(0, first)
+    assert planner.review(0.1) == planner.decide(0.1) == []
+    planner.submit(0.2, later := Ticket(first.sample, 0, first.prompt, 300, 1000, last=False))
+    assert planner.decide(0.2) == [later]
+    later.made = 50
+    planner.finish(0.3, later)
+    planner.review(60)  # by now its replica has idled for longer than computing it again would take
+    assert planner.decide(60) == [second]
+
+
+def test_a_deadline_goes_first_and_old_work_is_not_starved_by_longer_work():
+    planner = pool(1, kv_tokens=3000)
+    submit(planner, 0, 2500, n=1)
+    (running,) = planner.decide(0)
+    (short,), (urgent,) = submit(planner, 1, 2000, n=1), submit(planner, 2, 1900, n=1, deadline=50.0)
+    order = []
+    for now in range(1, 6):
+        submit(planner, 10 + now, 2500, n=1, now=float(now))
+        end(planner, [running])
+        (running,) = planner.decide(now)
+        order.append(running)
+    assert order[:2] == [urgent, short]
+
+
+def test_prompts_that_were_long_in_an_earlier_epoch_start_first():
+    planner = pool(1)
+    for group in range(6):
+        tickets = submit(planner, group, 500)
+        planner.decide(0)
+        end(planner, tickets, 1900 if group == 4 else 200)
+    for group in range(6):
+        submit(planner, group, 500)
+    assert planner.decide(0)[0].group == 4
+
+
+def test_lengths_are_not_dragged_down_by_the_samples_that_finish_first():
+    rng, lengths = np.random.default_rng(0), Lengths()
+    kind = lengths.kind(4000, True)
+    true = np.exp(np.log(3000) + rng.normal(0, 0.6, (200, 1)) + rng.normal(0, 0.4, (200, 8)))
+    levels = [lengths.level(group, kind) for group in range(200)]
+    for group, sample in zip(*np.nonzero(true < 2000), strict=True):
+        levels[group].record(true[group, sample], False)
+    open_groups = np.nonzero(true >= 2000)[0]
+    for _ in range(10):
+        lengths.update(levels, open_groups, np.full(len(open_groups), 2000))
+    assert np.exp(kind.mean) == pytest.approx(3000, rel=0.15)
+    assert np.corrcoef([level.mean for level in levels], np.log(true).mean(1))[0, 1] > 0.8
+
+
+def test_costs_and_speeds_are_learned_and_kept_for_the_next_batch():
+    planner, workload = Planner(), SHAPES["scotus_xl"].workload("", 0, 48)
+    simulation = Simulation([H200, H200, SLOW], planner)
+    first = simulation.run(workload).seconds
+    for replica, hardware in ((0, H200), (2, SLOW)):
+        learned = planner.hardware(replica)[0]
+        assert learned.read_s == pytest.approx(hardware.costs.read_s, rel=0.3)
+        assert learned.step_s == pytest.approx(hardware.costs.step_s, rel=0.3)
+    assert first < 0.7 * seconds(workload, [H200, H200, SLOW], POLICIES["whole-groups"]())
+    tickets = [ticket for group in range(70) for ticket in submit(planner, 1000 + group, 3000)]
+    planner.decide(simulation.now)
+    assert [ticket.replica for ticket in tickets].count(2) < len(tickets) / 5
+
+
+@pytest.mark.parametrize(("name", "prompts"), [("scotus_xl", 128), ("hotpotqa", 128), ("agents", 32)])
+def test_it_beats_every_simple_policy_in_virtual_time(name, prompts):
+    workload = SHAPES[name].workload(name, 1, prompts)
+    ours, *rivals = (seconds(workload, [H200] * 4, make()) for make in POLICIES.values())
+    assert ours < (0.7 if name == "agents" else 1.0) * min(rivals)
+
+
+@pytest.mark.parametrize(("reports", "others"), [(False, 0), (True, 64)])
+def test_agents_keep_their_cache_without_metrics_and_beside_other_traffic(reports, others):
+    workload, replicas = SHAPES["agents"].workload("", 0, 32), [dataclasses.replace(H200, reports=reports)] * 2
+    unlimited = seconds(workload, replicas, Planner(Mechanisms(admission=False)), others=others)
+    assert seconds(workload, replicas, others=others) < 0.8 * unlimited
+
+
+def test_a_sample_is_moved_when_that_pays_and_never_back():
+    class Watched(Planner):
+        def decide(self, now):
+            for ticket in (started := super().decide(now)):
+                paths[ticket.sample].append(ticket.replica)
+            return started
+
+    paths, workload = defaultdict(list), Shape(Spread(3000, 0.1), Spread(1500, 0.8), 16_000).workload("", 0, 12)
+    replicas = [H200, H200, H200, SLOW]
+    assert seconds(workload, replicas, Watched()) < 0.85 * seconds(workload, replicas, Planner(Mechanisms(moves=False)))
+    stays = [[replica for replica, _ in itertools.groupby(path)] for path in paths.values()]
+    assert max(map(len, stays)) > 1 and all(len(stay) == len(set(stay)) for stay in stays)
