@@ -130,4 +130,7 @@ def test_the_flags_are_pinned():
         "--engine-option --concurrency --stall --pool-wait --probe --resume --overwrite --config",
         "show": "out --row --sample --model --ids --summary",
         "doctor": "--engine --model --backend --engine-option --temperature",
+        "bench": "workload --engine --engine-option --policy --replicas --model --gpu --tp --memory-share --prompts "
+        "-n --n --seed --json --plot",
+        "plan": "workload --replicas --like --model --gpu --tp --memory-share --prompts -n --n --json",
     }

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 import rollyard
+from rollyard.cli.bench import bench
 from rollyard.cli.doctor import doctor
+from rollyard.cli.plan import plan
 from rollyard.cli.run import run
 from rollyard.cli.show import show
 from rollyard.errors import RollyardError, Stopped
@@ -20,7 +22,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, show, doctor):
+for command in (run, show, doctor, bench, plan):
     app.command()(command)
 
 

@@ -1,6 +1,7 @@
 """Flags that several commands have, and flags that come from a file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,3 +69,25 @@ def read_config(context: typer.Context, path: Path | None) -> None:
         if value is not None:  # as text, so that it is checked as the flag would be
             defaults[flag.name or ""] = [str(item) for item in items] if flag.multiple else str(value)
     context.default_map = defaults
+
+
+Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="The simulated GPU, such as h100 or h200.")]
+SimulatedModel = Annotated[
+    str | None, typer.Option("--model", metavar="NAME_OR_DIR", help="The simulated model; only its config is read.")
+]
+TensorParallel = Annotated[int, typer.Option("--tp", min=1, help="GPUs for each simulated replica.")]
+MemoryShare = Annotated[float, typer.Option(min=0.05, max=1, help="Of a simulated GPU, for weights and KV cache.")]
+Prompts = Annotated[int | None, typer.Option(min=1, help="In the batch, if not the workload's own number.")]
+Samples = Annotated[int, typer.Option("-n", "--n", min=1, help="Samples for each prompt of a named workload.")]
+Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the figures there too.")]
+
+
+def check_writable(*paths: Path | None) -> None:
+    for path in paths:
+        if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise InputError(f"{path} cannot be written: it is a folder, or its folder is missing or read-only")
+
+
+def write_json(path: Path | None, figures: dict[str, Any]) -> None:
+    if path:
+        path.write_text(json.dumps({"format": 1, **figures}, indent=1) + "\n")

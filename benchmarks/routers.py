@@ -1,0 +1,144 @@
+"""rollyard beside least in flight and both real routers, on two real vLLM replicas; and `plan` against a second run.
+
+Usage: routers.py PYTHON, where that Python has vllm-router and sglang-router. It needs `make test-peer PEER=vllm`.
+The rivals get a bare client that sends text. Every side gets new prompts of the same lengths, so none finds a cache.
+"""
+
+import asyncio
+import contextlib
+import json
+import random
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import aiohttp
+
+from rollyard.bench.present import table
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/peers"))
+import servers
+
+WORDS = "time year people way day man thing world life hand part child eye woman place work week case point home"
+SIZES, SAMPLES, MAX_TOKENS = (1400, 500, 1100, 700, 1300, 900), 6, 24
+OTHER_SIZES, OTHER_SAMPLES, OTHER_MAX_TOKENS = (600, 1500, 800, 1200, 400, 1000, 700, 900), 4, 48
+FLAGS = [*servers.ADVISED["vllm"], "--num-gpu-blocks-override", "48"]  # 6,144 tokens
+
+
+def prompts(sizes):
+    return [" " + " ".join(random.choices(WORDS.split(), k=size)) for size in sizes]  # each word is one token
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as reply:
+        return reply.read().decode()
+
+
+def counters(urls):
+    pages = "".join(get(f"{url}/metrics") for url in urls)
+    names = ("prefix_cache_hits_total", "prefix_cache_queries_total")
+    return [sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)", pages, re.MULTILINE))) for name in names]
+
+
+def bare_client(urls, model):
+    """Least in flight over these addresses, which for a router is one."""
+    flying = dict.fromkeys(urls, 0)
+
+    async def one(http, prompt):
+        flying[url := min(flying, key=flying.get)] += 1
+        body = {"model": model, "prompt": prompt, "max_tokens": MAX_TOKENS, "ignore_eos": True, "logprobs": 0}
+        async with http.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
+            assert (await reply.json())["usage"]["completion_tokens"] == MAX_TOKENS
+        flying[url] -= 1
+
+    async def main():
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as http:
+            await asyncio.gather(*(one(http, prompt) for prompt in prompts(SIZES) for _ in range(SAMPLES)))
+
+    began = time.monotonic()
+    asyncio.run(main())
+    return time.monotonic() - began
+
+
+def through_router(python, package, urls, model):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        port, metrics_port = (str(listener.getsockname()[1]) for listener in (one, other))
+    call = [python, "-m", f"{package}.launch_router", "--host", "127.0.0.1", "--port", port, "--policy", "cache_aware"]
+    call += [
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        metrics_port,
+        "--worker-startup-check-interval",
+        "1",
+    ]
+    process = subprocess.Popen([*call, "--log-level", "error", "--worker-urls", *urls], stdout=subprocess.DEVNULL)
+    try:
+        for _ in range(100):
+            time.sleep(0.2)
+            with contextlib.suppress(OSError):
+                get(f"http://127.0.0.1:{port}/readiness")
+                break
+        time.sleep(3)  # it is ready with its first worker
+        return bare_client([f"http://127.0.0.1:{port}"], model)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def rollyard(*words):
+    call = [sys.executable, "-m", "rollyard", *map(str, words)]
+    return subprocess.run(call, check=True, capture_output=True, text=True).stdout
+
+
+def run(urls, model, out, sizes=SIZES, samples=SAMPLES, max_tokens=MAX_TOKENS):
+    out.with_suffix(".txt").write_text("\n".join(prompts(sizes)))
+    job = ["--model", model, "-n", samples, "--max-tokens", max_tokens, "--ignore-eos", "--out", out]
+    summary = rollyard("run", out.with_suffix(".txt"), *job, *(word for url in urls for word in ("--engine", url)))
+    return float(re.search(r"tokens/s for (\S+) s", summary)[1])
+
+
+def main(python):
+    model = servers.download()
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        urls = list(threads.map(lambda _: stack.enter_context(servers.serve("vllm", model, FLAGS)), range(2)))
+        sides = {
+            "rollyard": lambda: run(urls, model, folder / "first.parquet"),
+            "least in flight": lambda: bare_client(urls, model),
+            "vllm-router": lambda: through_router(python, "vllm_router", urls, model),
+            "sglang-router": lambda: through_router(python, "sglang_router", urls, model),
+        }
+        rows = []
+        for name, side in sides.items():
+            before, seconds = counters(urls), side()
+            hits, asked = (now - then for now, then in zip(counters(urls), before, strict=True))
+            rows.append((name, f"{seconds:.1f}", f"{hits / asked:.0%}"))
+        print(table(("client", "seconds", "cache hits"), rows), flush=True)
+        seconds = run(urls, model, folder / "second.parquet", OTHER_SIZES, OTHER_SAMPLES, OTHER_MAX_TOKENS)
+        rollyard(
+            "plan",
+            folder / "second.parquet",
+            "--like",
+            folder / "first.parquet",
+            "--replicas",
+            2,
+            "--json",
+            folder / "p",
+        )
+        plan = json.loads((folder / "p").read_text())
+        predicted = plan["predictions"][0]["seconds"]
+        print(
+            f"plan: {predicted:.1f} s predicted, {seconds:.1f} s measured ({predicted / seconds - 1:+.0%})",
+            plan["replica"],
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if len(sys.argv) == 2 else sys.exit(__doc__)

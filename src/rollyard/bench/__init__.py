@@ -1,0 +1,1 @@
+"""Workloads, a simulated pool, and comparisons of policies on it or on real engines."""

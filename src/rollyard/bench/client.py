@@ -1,0 +1,108 @@
+"""What a client costs: the same streamed answers through rollyard, aiohttp alone and the openai package."""
+
+import asyncio
+import contextlib
+import importlib.util
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import aiohttp
+import msgspec
+import numpy as np
+import uvloop
+from aiohttp import web
+
+from rollyard.types import Sampling
+from rollyard.yard import AsyncYard
+
+PROMPT_TOKENS, EVENTS, EVENT_TOKENS = 1000, 16, 16
+_BODY = {"model": "m", "max_tokens": EVENTS * EVENT_TOKENS, "logprobs": 0, "stream": True}
+
+
+def serve(descriptor: int) -> None:
+    """vLLM's `/v1/completions`, which all three can speak, with no model behind it. It ends with its parent."""
+
+    def event(finish: str | None) -> bytes:
+        choice = {"index": 0, "text": "", "token_ids": [1234] * EVENT_TOKENS, "finish_reason": finish}
+        choice["logprobs"] = {"token_logprobs": [-0.12345678] * EVENT_TOKENS}
+        return b"data: %s\n\n" % msgspec.json.encode({"id": "c", "object": "text_completion", "choices": [choice]})
+
+    events = [event(None)] * (EVENTS - 1) + [event("length") + b"data: [DONE]\n\n"]
+
+    async def answer(request: web.BaseRequest) -> web.StreamResponse:
+        await request.read()
+        if request.path != "/v1/completions":
+            pages = {"/v1/models": {"data": [{"id": "m"}]}, "/version": {"version": "0.32.0"}}
+            return web.json_response(pages.get(request.path, {}), status=200 if request.path in pages else 404)
+        await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
+        for data in events:
+            await asyncio.sleep(0.02)
+            await response.write(data)
+        return response
+
+    async def main() -> None:
+        await (runner := web.ServerRunner(web.Server(answer, access_log=None))).setup()
+        await web.SockSite(runner, socket.socket(fileno=descriptor), backlog=4096).start()
+        await asyncio.to_thread(sys.stdin.read)
+
+    uvloop.run(main())
+
+
+@contextlib.contextmanager
+def _server() -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+        program = f"from rollyard.bench.client import serve; serve({listener.fileno()})"
+        with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+async def _rollyard(url: str, prompts: np.ndarray) -> int:
+    async with AsyncYard([url]) as yard:
+        batch = await yard.generate(prompts, sampling=Sampling(max_tokens=EVENTS * EVENT_TOKENS))
+    return sum(sample.generated_tokens for sample in batch)
+
+
+async def _aiohttp(url: str, prompts: np.ndarray) -> int:
+    async def one(prompt: np.ndarray) -> int:
+        async with http.post(
+            f"{url}/v1/completions", data=msgspec.json.encode(_BODY | {"prompt": prompt.tolist()})
+        ) as reply:
+            events = [msgspec.json.decode(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
+        return sum(len(event["choices"][0]["token_ids"]) for event in events)
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        return sum(await asyncio.gather(*map(one, prompts)))
+
+
+async def _openai(url: str, prompts: np.ndarray) -> int:
+    async def one(prompt: np.ndarray) -> int:
+        chunks = await client.completions.create(prompt=prompt.tolist(), **_BODY)
+        return sum([len(chunk.choices[0].token_ids) async for chunk in chunks])
+
+    async with sys.modules["openai"].AsyncOpenAI(base_url=f"{url}/v1", api_key="none") as client:
+        return sum(await asyncio.gather(*map(one, prompts)))
+
+
+def compare_clients(requests: int) -> dict[str, dict[str, Any]]:
+    """Seconds on the clock and of this process's CPU, after imports and a small round to warm up."""
+    clients: dict[str, Callable[[str, np.ndarray], Awaitable[int]]] = {"rollyard": _rollyard, "aiohttp": _aiohttp}
+    if importlib.util.find_spec("openai"):
+        importlib.import_module("openai")
+        clients["openai"] = _openai
+    AsyncYard(["unused"])._window(requests // 512)  # raises the limit on open files, for the server too
+    prompts, figures = np.random.default_rng(0).integers(10, 50_000, (requests, PROMPT_TOKENS)), {}
+
+    async def timed(client: Callable[[str, np.ndarray], Awaitable[int]], url: str) -> dict[str, Any]:
+        await client(url, prompts[:2])
+        began, cpu = time.monotonic(), time.process_time()
+        tokens = await client(url, prompts)
+        return {"seconds": time.monotonic() - began, "cpu_seconds": time.process_time() - cpu, "tokens": tokens}
+
+    with _server() as url:
+        for name, client in clients.items():
+            figures[name] = uvloop.run(timed(client, url))
+    return figures

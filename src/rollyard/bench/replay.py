@@ -1,0 +1,74 @@
+"""An output file as a workload, and as a measurement of the pool that made it."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollyard.bench.replica import Hardware
+from rollyard.bench.workload import Step, Task, Workload
+from rollyard.errors import InputError
+from rollyard.schedule.costs import FIRST_GUESS, Costs
+from rollyard.schedule.prefixes import Prefixes
+from rollyard.seeds import digest
+from rollyard.store.output import read_about, read_records
+from rollyard.store.records import Record
+
+UNKNOWN_KV_TOKENS = 10_000_000  # a cache that never filled, and did not say its size
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    workload: Workload
+    pool: list[Hardware]  # as the scheduler had learned it by the end
+    seconds: float  # in which some request was open or some tool ran
+
+
+def _steps(record: Record) -> list[Step]:
+    runs = [(sampled, len(list(run))) for sampled, run in itertools.groupby(record.response_mask)]
+    # The pause before a turn is the gap before the request that first had its context.
+    pauses = {b.prompt_tokens: max(b.queued - a.end, 0.0) for a, b in reversed(list(itertools.pairwise(record.events)))}
+    steps, context, given = [], len(record.prompt_ids) // 4, 0
+    for sampled, size in runs:
+        if sampled:
+            steps.append(Step(size, given, pauses.get(context, 0.0)))
+        context, given = context + size, size
+    return steps
+
+
+def read_recording(path: Path) -> Recording:
+    """A segment after the first becomes a sample of its own."""
+    about, prefixes = read_about(path), Prefixes()
+    groups: dict[int, list[list[Step]]] = {}
+    noted, spans = [], []
+    for record in read_records(path):
+        if steps := _steps(record):
+            if (key := digest(record.prompt_ids)) not in groups:
+                prompt = record.array("prompt_ids")
+                noted.append((prefixes.note(key, prompt), len(prompt)))
+            groups.setdefault(key, []).append(steps)
+            spans += [(record.events[0].queued, record.events[-1].end)] if record.events else []
+    if not groups:
+        raise InputError(f"{path} has no generated tokens to replay")
+    stems: dict[object, int] = {}
+    tasks = []
+    for (keys, size), samples in zip(noted, groups.values(), strict=True):
+        stem = prefixes.split(keys, size)[0]
+        tasks.append(Task(size, samples, stems.setdefault(stem, len(stems)), stem.tokens if stem else 0))
+    longest = max(sum(step.given + step.generated for step in steps) for task in tasks for steps in task.samples)
+    workload = Workload(path.name, tasks, max(about.get("settings", {}).get("max_tokens", 0), longest))
+    learned = {entry["replica"]: entry for entry in about.get("timeline", ()) if entry["event"] == "costs"}
+    pool = [
+        Hardware(Costs(*(entry[name] for name in Costs._fields)), entry["kv_tokens"] or UNKNOWN_KV_TOKENS)
+        for entry in learned.values()
+    ]
+    replicas = len(about.get("settings", {}).get("engines", ())) or 1
+    return Recording(workload, pool or [Hardware(FIRST_GUESS, UNKNOWN_KV_TOKENS)] * replicas, _covered_s(spans))
+
+
+def _covered_s(spans: list[tuple[float, float]]) -> float:
+    """Leaves out the time for which a resumed run had been stopped."""
+    seconds, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        seconds, reached = seconds + max(end - max(start, reached), 0), max(reached, end)
+    return seconds

@@ -1,0 +1,102 @@
+"""`rollyard bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollyard.cli import options
+from rollyard.errors import InputError
+
+
+def bench(
+    workload: Annotated[
+        str,
+        typer.Argument(
+            help="gsm8k, hotpotqa, musique, quality, arxiv, scotus_xl, geo3k, searchr1, reasoning, agents, "
+            "an output file to replay, or `client` for the cost of the client itself."
+        ),
+    ],
+    engines: options.Engines = None,
+    engine_option: options.EngineOptions = None,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Only this one: rollyard, round-robin, least-in-flight, prefix-hash or whole-groups."
+        ),
+    ] = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Simulated replicas: 8, or as many as were recorded.")
+    ] = None,
+    model: options.SimulatedModel = None,
+    gpu: options.Gpu = None,
+    tp: options.TensorParallel = 1,
+    memory_share: options.MemoryShare = 0.6,
+    prompts: options.Prompts = None,
+    n: options.Samples = 8,
+    seed: Annotated[int, typer.Option(help="Of the workload's lengths.")] = 0,
+    json: options.Json = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")] = None,
+) -> None:
+    """Compare scheduling policies on one batch: simulated (Qwen3-4B on H200s unless told), or on real engines."""
+    options.check_writable(json, plot)
+    if workload == "client":
+        return _client(prompts or 1024, json)
+    import dataclasses
+
+    import uvloop
+
+    from rollyard.bench import present
+    from rollyard.bench.choose import choose_workload
+    from rollyard.bench.hardware import hardware_for
+    from rollyard.bench.live import run_live
+    from rollyard.bench.plan import calibrate
+    from rollyard.bench.simulation import Simulation
+    from rollyard.schedule import POLICIES
+
+    names = [name.lower().replace("_", "-") for name in policy or POLICIES]
+    if unknown := set(names) - set(POLICIES):
+        raise InputError(f"there is no policy {min(unknown)!r}; there are {', '.join(POLICIES)}")
+    if engines and (replicas or model or gpu):
+        raise InputError("--replicas, --model and --gpu describe a simulated pool, and --engine a real one: choose")
+    if plot:
+        present.check_plot(plot)
+    batch, recording = choose_workload(workload, prompts, n, seed)
+    if engines:
+        pool = f"{len(engines)} engines, measured"
+        settings = options.engine_options(engine_option)
+        outcomes = {name: uvloop.run(run_live(batch, engines, POLICIES[name](), settings)) for name in names}
+    else:
+        if recording and not (model or gpu):
+            hardware, replicas, kind = calibrate(recording), replicas or len(recording.pool), "the recorded kind"
+        else:
+            model, gpu, replicas = model or "Qwen3-4B", gpu or "H200", replicas or 8
+            hardware, kind = hardware_for(model, gpu, tp, memory_share), f"{model} on {gpu}"
+        pool = f"{replicas} replicas of {kind}, modelled"
+        outcomes = {name: Simulation([hardware] * replicas, POLICIES[name]()).run(batch) for name in names}
+    title = f"{batch.name}: {batch.samples:,} samples of {len(batch.tasks):,} prompts, {pool}"
+    print(f"{title}\n{present.policy_table(outcomes)}")
+    figures = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
+    options.write_json(json, {"workload": batch.name, "pool": pool, "modelled": not engines, "policies": figures})
+    if plot:
+        present.plot(plot, title, outcomes)
+    return None
+
+
+def _client(requests: int, json: Path | None) -> None:
+    import logging
+
+    from rollyard.bench import client, present
+
+    logging.getLogger("rollyard").setLevel(logging.ERROR)  # its server is a bare one on purpose
+    figures = client.compare_clients(requests)
+    base = figures["aiohttp"]["cpu_seconds"]
+    rows = [
+        (name, f"{f['cpu_seconds']:.2f}", f"{f['cpu_seconds'] / base:.2f}", f"{f['seconds']:.2f}")
+        for name, f in figures.items()
+    ]
+    print(f"{requests:,} requests of {client.PROMPT_TOKENS:,} ids at once, each answered in {client.EVENTS} events")
+    print(present.table(("client", "CPU seconds", "to aiohttp", "seconds"), rows))
+    if "openai" not in figures:
+        print("The openai package is left out: install the `bench` extra.")
+    options.write_json(json, {"requests": requests, "clients": figures})

@@ -1,0 +1,68 @@
+"""The simulated replica against times worked out by hand, step by step."""
+
+import pytest
+
+from rollyard import InputError
+from rollyard.bench.hardware import hardware_for
+from rollyard.bench.replica import Hardware
+from rollyard.bench.shapes import SHAPES
+from rollyard.bench.simulation import Simulation
+from rollyard.bench.workload import Step, Task, Workload
+from rollyard.schedule import POLICIES
+from rollyard.schedule.costs import Costs
+
+COSTS = Costs(1e-2, 1e-4, 1e-6, 1e-8)
+
+
+def run(tasks, **hardware):
+    pool = [Hardware(COSTS, **{"kv_tokens": 10**6, "block_tokens": 1, **hardware})]
+    simulation = Simulation(pool, POLICIES["round-robin"]())
+    outcome = simulation.run(Workload("", tasks, 10_000))
+    assert simulation.replicas[0].used == 0
+    return outcome
+
+
+def decodes_s(context, count, batch=1):
+    return sum(COSTS.step_s + batch * (COSTS.token_s + COSTS.read_s * (context + i)) for i in range(1, count + 1))
+
+
+def test_a_group_shares_its_prefill_and_its_steps():
+    outcome = run([Task(1000, [[Step(200)]] * 4)])
+    prefill_s = COSTS.step_s + COSTS.prefill_s(0, 1000) + 3 * COSTS.prefill_s(999, 1000)
+    assert outcome.seconds == pytest.approx(prefill_s + decodes_s(1000, 199, batch=4))
+    assert outcome.cache_hits == 3 * 999 / 4000
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_and_a_stem_once():
+    outcome = run([Task(1000, [[Step(1)]], 7, 600)] * 2, step_tokens=300)
+    assert outcome.seconds == pytest.approx(5 * COSTS.step_s + COSTS.prefill_s(0, 1000) + COSTS.prefill_s(600, 1000))
+
+
+def test_a_later_turn_computes_only_what_is_new_unless_it_was_evicted():
+    episode = Task(100, [[Step(10), Step(1, given=50, pause_s=5.0)]])
+    first_s = COSTS.step_s + COSTS.prefill_s(0, 100) + decodes_s(100, 9)
+    assert run([episode]).seconds == pytest.approx(first_s + 5 + COSTS.step_s + COSTS.prefill_s(110, 160))
+    assert run([episode, Task(20, [[Step(280)]])], kv_tokens=300).cache_hits == 0
+
+
+def test_the_youngest_is_preempted_when_the_cache_is_full_and_still_finishes():
+    tasks = [Task(100, [[Step(300)]])] * 2
+    roomy, tight = run(tasks), run(tasks, kv_tokens=600)
+    assert (roomy.preempted, tight.preempted) == (0, 1) and tight.ends_s[0] < roomy.seconds < tight.ends_s[1]
+
+
+def test_hardware_follows_the_data_sheets(model):
+    one, two = (hardware_for("Qwen/Qwen3-8B", "H100", gpus) for gpus in (1, 2))
+    assert one.kv_tokens == pytest.approx((80 * 0.9 - 1.5 - 16.4) * 1e9 / 147_456, rel=0.01)
+    assert two.kv_tokens > 2 * one.kv_tokens and two.costs.token_s == one.costs.token_s / 2
+    assert hardware_for(model, "a100").costs.read_s == pytest.approx(2 * 2 * 2 * 2 * 8 / 2.04e12)
+    with pytest.raises(InputError, match="--tp"):
+        hardware_for("llama-3.1-70b", "h100")
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_named_workload_repeats_and_keeps_its_budget(name):
+    workload = SHAPES[name].workload(name, 3, 20)
+    assert workload == SHAPES[name].workload(name, 3, 20) and workload.samples == 160
+    totals = [sum(step.given + step.generated for step in steps) for task in workload.tasks for steps in task.samples]
+    assert min(totals) > 0 and max(totals) <= workload.max_tokens
