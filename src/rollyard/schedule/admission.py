@@ -13,7 +13,8 @@ from rollyard.schedule.policy import Role
 # Chosen by sweeps in the simulator.
 # Agents need slack: a cache evicts by age, so it would take a paused episode's tokens before a finished one's.
 AGENT_FILL = 0.85  # of the cache, which a new episode must fit in, with what all are expected to grow by
-AGENT_FULL = 0.88  # past this share, some episodes wait
+AGENT_FULL = 0.92  # past this share, some episodes wait
+FORESIGHT = 0.3  # the share of that growth that counts there: to wait is cheaper while a context is small
 KEEP = 100  # how much more a second of prefill counts than a second of lateness, in choosing those
 LEASE = 2.0  # in prefills of a whole cache
 CHEAP = 0.002  # the share of a group's work that repeating its prompt may cost
@@ -180,11 +181,18 @@ def park(ledger: Ledger) -> int:
     One that is running ends its turn first. A single turn is left to the engine, whose preemption does as well.
     """
     parked, costs = 0, ledger.model.costs
-    for replica in np.flatnonzero(ledger.kv > AGENT_FULL * ledger.limit).tolist():
+    for replica in np.flatnonzero(
+        ledger.kv + FORESIGHT * np.maximum(ledger.growth, 0) > AGENT_FULL * ledger.limit
+    ).tolist():
         claims = ledger.replicas[replica].claims
         episodes = [claim for claim in claims if not claim.group.level.kind.single and not claim.recalled]
-        for claim in sorted(episodes, key=lambda c: c.span_s - c.due + KEEP * costs.prefill_s(0, c.tokens)):
-            if len(claims) == 1 or ledger.kv[replica] <= AGENT_FULL * ledger.limit[replica]:
+        worth = {claim: claim.span_s - claim.due + KEEP * costs.prefill_s(0, claim.tokens) for claim in episodes}
+        shared: dict[Group, float] = {}  # siblings go together, as only the last one frees their prompt
+        for claim, value in worth.items():
+            shared[claim.group] = shared.get(claim.group, 0) + value / claim.group.homes[replica]
+        for claim in sorted(episodes, key=lambda c: (shared[c.group], worth[c])):
+            needed = ledger.kv[replica] + FORESIGHT * max(ledger.growth[replica], 0)
+            if len(claims) == 1 or needed <= AGENT_FULL * ledger.limit[replica]:
                 break
             ledger.unsettle(claim)
             parked += 1

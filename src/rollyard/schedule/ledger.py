@@ -20,7 +20,7 @@ ORDER = 12
 # The rest were chosen by sweeps in the simulator.
 HORIZONS = np.array([0.0, 0.15, 0.4, 0.9])  # in usual lengths: where a replica's use of KV is looked at for its peak
 # How much of that growth is set aside. A single turn that is preempted costs less than an empty seat; episodes more.
-GROWTH, AGENT_GROWTH = 0.5, 1.5
+GROWTH, AGENT_GROWTH = 0.5, 1.0
 PAUSE = 0.5  # the share of a sample's tool time that its replica cannot fill with other work
 SPAN_WORK = 4  # in a sample's urgency, its work also stands for that of its siblings
 
