@@ -72,9 +72,9 @@ class Simulation:
         heapq.heappush(self._events, (when, next(self._order), action, arguments))
 
     def _tell(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        began = time.perf_counter()
+        began = time.thread_time()
         result = method(*arguments)
-        self._cpu_s += time.perf_counter() - began
+        self._cpu_s += time.thread_time() - began
         return result
 
     def _feed(self) -> None:

@@ -116,7 +116,6 @@ class Fleet:
         reply.tokens += out.tokens.tobytes()
         reply.logprobs += out.logprobs.tobytes()
         reply.versions += self._versions(out, weights)
-        reply.replica = replica.index
         if out.versions and out.versions[-1][1] != weights:
             replica.weights = out.versions[-1][1]
         broken = "refused" if isinstance(fault, Refused) else "broken"

@@ -18,7 +18,6 @@ class Reply(msgspec.Struct):
     error: str | None = None
     routed_experts: bytes | None = None  # int16, one row of `experts_shape` for each token of context and turn
     experts_shape: tuple[int, int] = (0, 0)
-    replica: int | None = None  # the last that it ran on
     events: list[Event] = []
 
     def __len__(self) -> int:

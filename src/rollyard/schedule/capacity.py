@@ -28,12 +28,12 @@ class Capacity:
             self._learned = 0.5 * (min(self._learned, MARGIN * self._proven) + MARGIN * kv_tokens)
         elif stuck and kv_tokens < 0.6 * self.kv_tokens:
             self.seats = 1.25 * requests + 4
-        self._learned = max(self._learned, (MARGIN - 0.05) * kv_tokens)
+        self._learned = max(self._learned, kv_tokens * (1 if self._has_cache else MARGIN - 0.05))
         self.seats = max(self.seats, 1.25 * requests + 4)
 
     def relax(self) -> None:
         """Work is waiting and nothing is stuck, so a learned limit may have been a false alarm."""
-        self._learned *= 1.02
+        self._learned *= 1.002 if self._has_cache else 1.02
 
     def returned(self, hit: bool, written: float, kv_tokens: float) -> None:
         """A sample came back from a tool call. If it was evicted, the cache is smaller than what was in use and
@@ -42,7 +42,7 @@ class Capacity:
         if hit:
             self._learned *= 1.0005
         elif self._has_cache:
-            self._learned = max(min(self._learned, written + kv_tokens), self._proven)
+            self._learned = max(min(0.97 * self._learned, written + kv_tokens), 0.9 * self._proven)
 
     def shared(self, used: float, ours: float, others_run: bool) -> None:
         if self.stated:

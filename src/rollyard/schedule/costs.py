@@ -28,7 +28,10 @@ _GUESS = np.log(FIRST_GUESS)
 _PRECISION = np.linalg.inv(np.eye(4) + 9.0)
 NOISE = 0.15  # of one timing, as a share of it
 TIMINGS = 256
-KEEP = 0.8  # of a replica's earlier timings, at each new one
+KEEP = 0.8  # of a replica's earlier timings, at each new one, at least
+# A slow start or a hiccup must not be taken for a slow replica. As shares of the time that is being forecast:
+MEMORY = 0.4  # how far back its timings count
+TRUST = 0.2  # how long it must have been timed for a difference to count in full
 DOUBT_STEPS = 24  # by how many a count of steps may be off, as tokens arrive in bursts
 
 
@@ -53,25 +56,30 @@ class CostModel:
         self.costs = FIRST_GUESS
         self.slowness = np.ones(0)  # each replica's time for the pool's typical second of work
         self.timings = 0
+        self._timed_s = np.zeros(0)
         self._recent = np.zeros((0, 5))  # each replica's sums of work and time
         self._rows: deque[tuple[float, ...]] = deque(maxlen=TIMINGS)
         self._fresh: list[tuple[int, Meter]] = []
 
     def resize(self, replicas: int) -> None:
+        self._timed_s = np.append(self._timed_s, np.zeros(replicas - len(self.slowness)))
         self._recent = np.append(self._recent, np.zeros((replicas - len(self.slowness), 5)), 0)
         self.slowness = np.append(self.slowness, np.ones(replicas - len(self.slowness)))
 
     def add(self, replica: int, meter: Meter) -> None:
         self._fresh.append((replica, meter))
 
-    def fit(self) -> None:
+    def fit(self, horizon_s: float) -> None:
+        """The horizon is how far ahead the costs are about to be relied on."""
         if not self._fresh:
             return
         replicas = np.array([replica for replica, _ in self._fresh])
         rows = np.array([(m.steps, m.tokens, m.reads, m.pairs, m.seconds) for _, m in self._fresh])
         self._fresh.clear()
         self.timings += len(rows)
-        self._recent[replicas] = KEEP * self._recent[replicas] + rows
+        keep = np.maximum(np.exp(-rows[:, 4:] / (MEMORY * horizon_s + 1e-9)), KEEP)
+        self._recent[replicas] = keep * self._recent[replicas] + rows
+        self._timed_s[replicas] += rows[:, 4]
         rows[:, 4] /= self.slowness[replicas]
         self._rows.extend(map(tuple, rows[-TIMINGS:]))
         self.costs = _regress(np.array(self._rows), self.costs)
@@ -81,6 +89,7 @@ class CostModel:
         recent = self._recent[timed]
         errors = np.log(recent[:, 4] / (recent[:, :4] @ self.costs))
         errors -= np.median(errors)
+        errors *= np.minimum(self._timed_s[timed] / (TRUST * horizon_s + 1e-9), 1)
         self.slowness[timed] = np.exp(errors * errors**2 / (errors**2 + (0.05 + DOUBT_STEPS / recent[:, 0]) ** 2))
 
 

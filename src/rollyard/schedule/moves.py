@@ -9,8 +9,8 @@ import numpy as np
 from rollyard.schedule.ledger import ORDER, Claim, Group, Ledger
 
 # Chosen by sweeps in the simulator. Forecasts are rough, so acting on smaller gaps costs more than it gains.
-GAP = 0.15  # of the time left, between two replicas, before anything moves
-STOP = 0.05  # the gap at which moving ends
+GAP = 0.1  # of the time left, between two replicas, before anything moves
+STOP = 0.03  # the gap at which moving ends
 PAYBACK = 1.5  # what a move must gain, beyond its own prefill, in such prefills
 LATENCY_STEPS = 4  # an abort and a new request
 FILL = 0.9  # of the target's cache

@@ -1,5 +1,7 @@
 """Turning the progress of our requests into timings, and into signs that a replica is full."""
 
+import numpy as np
+
 from rollyard.schedule.costs import Meter
 from rollyard.schedule.ledger import Claim, Ledger
 
@@ -77,4 +79,4 @@ def measure(ledger: Ledger, claims: list[Claim], now: float, learn: bool, waitin
             state.meter = Meter()
             if learn:
                 ledger.model.add(replica, meter)
-    ledger.model.fit()
+    ledger.model.fit(float(np.median(ledger.finish_s())))
