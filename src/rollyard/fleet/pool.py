@@ -15,6 +15,7 @@ from rollyard.types import Sampling
 
 log = logging.getLogger("rollyard")
 WATCH_S = 0.25
+WATCH_S_PER_REQUEST = 2e-4
 LOAD_S = 2.0
 TIMELINE_ENTRIES = 4096
 
@@ -151,7 +152,8 @@ class Pool:
     async def _listen(self) -> None:
         noted = time.monotonic()
         while True:
-            await asyncio.sleep(min(WATCH_S, self._patience.least_s / 4))
+            crowd_s = WATCH_S_PER_REQUEST * sum(len(replica.legs) for replica in self.replicas)
+            await asyncio.sleep(min(max(WATCH_S, crowd_s), self._patience.least_s / 4))
             now = time.monotonic()
             heard = [replica.listen(now) or replica.load.paused for replica in self.replicas]
             if any(heard):

@@ -18,7 +18,7 @@ ROUNDS = 2
 SETTLE = 1.5
 
 
-def rebalance(ledger: Ledger, waiting_s: float) -> list[Claim]:
+def rebalance(ledger: Ledger, waiting_s: float, review_s: float) -> list[Claim]:
     """Gives claims new homes, and returns them. `waiting_s` is the work that has no home yet."""
     moved: list[Claim] = []
     for role in {replica.role for replica in ledger.replicas}:
@@ -29,6 +29,8 @@ def rebalance(ledger: Ledger, waiting_s: float) -> list[Claim]:
             order, before = np.argsort(finish_s), len(moved)
             for early, late in zip(order, order[::-1], strict=True):
                 if finish_s[late] < fair_s * (1 + GAP / 4) or finish_s[early] > finish_s[late] * (1 - GAP):
+                    break
+                if finish_s[late] < 3 * review_s:  # what is known of it is too stale for so short a time
                     break
                 moved += _shift(ledger, int(peers[late]), int(peers[early]))
             if len(moved) == before:

@@ -22,8 +22,8 @@ PATIENCE_S = 600.0  # a sample without a deadline is treated as due this long af
 MISSED_TOKENS = 300  # more than any engine's block
 REVIEWS = 40  # in the time that the present work is expected to take
 REVIEW_S = (0.1, 2.0)
-# A review reads every stream. It gets a few percent of a core, and up to a fifth if that would make it too rare.
-REVIEW_S_PER_SAMPLE = (1e-4, 2e-5)
+# A review reads every stream, at some tens of microseconds each. This holds it to a few percent of a core.
+REVIEW_S_PER_SAMPLE, RAREST_REVIEW_S = 1e-3, 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,8 +150,8 @@ class Planner(Policy):
         if not self._claims:
             return None
         left_s = float(self.ledger.finish_s().max(initial=0)) if self.ledger.model.timings else 0.0
-        frugal_s, least_s = (each_s * len(self._claims) for each_s in REVIEW_S_PER_SAMPLE)
-        return max(min(max(left_s / REVIEWS, REVIEW_S[0], frugal_s), REVIEW_S[1]), least_s)
+        frugal_s = min(REVIEW_S_PER_SAMPLE * len(self._claims), RAREST_REVIEW_S)
+        return max(min(left_s / REVIEWS, REVIEW_S[1]), REVIEW_S[0], frugal_s)
 
     def review(self, now: float) -> list[Ticket]:
         ledger, use = self.ledger, self._use
@@ -163,7 +163,7 @@ class Planner(Policy):
         admission.end_leases(ledger, claims, now)
         self._queue.reorder()
         recalled = []
-        for claim in moves.rebalance(ledger, self._queue.work_s) if use.moves else ():
+        for claim in moves.rebalance(ledger, self._queue.work_s, self.review_s or 0) if use.moves else ():
             self.moves += 1
             if (ticket := claim.ticket) and ticket.replica is not None and not claim.recalled:
                 claim.recalled = True
