@@ -70,7 +70,7 @@ def run(
     if resume and overwrite:
         raise InputError("pass --resume or --overwrite, not both")
     # Imports and samples make many objects and few cycles, so the usual thresholds waste a tenth of the CPU.
-    gc.set_threshold(200_000, 20, 20)
+    gc.set_threshold(1_000_000, 20, 20)
     if engines:
         _import_numpy_without_threads()
     import uvloop

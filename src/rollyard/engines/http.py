@@ -24,7 +24,7 @@ from rollyard.types import NO_TOKENS
 
 CONTROL_TIMEOUT_S = 10.0
 TICK_S = 0.1
-READS_PER_TICK = 4  # streams take turns, so a crowded replica costs no more than a quiet one
+READS_PER_TICK = 8  # streams take turns, so a crowded replica costs no more than a quiet one
 BUFFER_BYTES = 1 << 24  # aiohttp stops reading a socket when its buffer is full; the tick empties it long before
 IDLE_S = 4.0  # under uvicorn's 5 s, after which the server closes an idle connection
 

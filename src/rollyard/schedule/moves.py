@@ -30,7 +30,7 @@ def rebalance(ledger: Ledger, waiting_s: float, review_s: float) -> list[Claim]:
             for early, late in zip(order, order[::-1], strict=True):
                 if finish_s[late] < fair_s * (1 + GAP / 4) or finish_s[early] > finish_s[late] * (1 - GAP):
                     break
-                if finish_s[late] < 3 * review_s:  # what is known of it is too stale for so short a time
+                if finish_s[late] < 10 * review_s:  # what is known of it is too stale for so short a time
                     break
                 moved += _shift(ledger, int(peers[late]), int(peers[early]))
             if len(moved) == before:
