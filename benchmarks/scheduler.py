@@ -23,8 +23,8 @@ REPLICAS = [("Qwen3-4B", "H200", 1), ("Qwen3-8B", "H100", 1), ("Qwen2.5-7B", "A1
 REPLICAS += [("Qwen3-32B", "H100", 2), ("Llama-3.1-70B", "H100", 4), ("Qwen2.5-7B", "H20", 1), ("Qwen3-8B", "B200", 1)]
 
 
-def random_case(seed, draw=0):
-    """A workload, a pool and other people's traffic, each from a wide range. `draw` gives other lengths of it."""
+def random_case(seed):
+    """A workload, a pool and other people's traffic, each from a wide range."""
     rng = random.Random(seed)
 
     def between(low, high):
@@ -49,7 +49,7 @@ def random_case(seed, draw=0):
 
     replicas, n = rng.choice([2, 3, 4, 4, 8, 8, 16]), rng.choice([1, 4, 8, 8, 8, 16])
     prompts = max(round(min(replicas * between(4, 256), 1536) / n), 1)
-    parts = [shape().workload("random", seed + 10_000 * draw, prompts, n) for _ in range(1 + (rng.random() < 0.2))]
+    parts = [shape().workload("random", seed, prompts, n) for _ in range(1 + (rng.random() < 0.2))]
     tasks = [
         dataclasses.replace(task, stem=task.stem * 2 + index)
         for index, part in enumerate(parts)
@@ -76,23 +76,22 @@ def simulate(case, policy):
 
 
 def race(seed):
-    cases = [random_case(seed, draw) for draw in range(3)]
-    return [[simulate(case, make()) for make in POLICIES.values()] for case in cases]
+    case = random_case(seed)
+    return [simulate(case, make()) for make in POLICIES.values()]
 
 
 def random_workloads(count=200, first=1000):
     """Seeds under 1000 were used for tuning."""
     with multiprocessing.Pool() as workers:
-        logs = np.log(workers.map(race, range(int(first), int(first) + int(count)), 1))
-    for title, times in (("one batch", logs[:, 0]), ("the geometric mean of three batches", logs.mean(1))):
-        rows = []
-        for index, name in enumerate(POLICIES):
-            ratios = np.exp(times[:, index] - np.delete(times, [0, index], 1).min(1))
-            within = [f"{(ratios <= bound).mean():.1%}" for bound in (1.02, 1.1)]
-            worst = f"{ratios.max():.3f} (seed {int(first) + ratios.argmax()})"
-            rows.append((name, f"{np.exp(np.log(ratios).mean()):.3f}", f"{ratios.min():.3f}", *within, worst))
-        print(f"{len(times)} workloads, {title} of each: time over that of the best other rival")
-        print(table(("policy", "geometric mean", "best", "within 2%", "within 10%", "worst"), rows))
+        times = np.array(workers.map(race, range(int(first), int(first) + int(count)), 1))
+    rows = []
+    for index, name in enumerate(POLICIES):
+        ratios = times[:, index] / np.delete(times, [0, index], 1).min(1)
+        within = [f"{(ratios <= bound).mean():.1%}" for bound in (1.02, 1.1)]
+        worst = f"{ratios.max():.3f} (seed {int(first) + ratios.argmax()})"
+        rows.append((name, f"{np.exp(np.log(ratios).mean()):.3f}", f"{ratios.min():.3f}", *within, worst))
+    print(f"{len(times)} workloads: time over that of the best other simple policy on each")
+    print(table(("policy", "geometric mean", "best", "within 2%", "within 10%", "worst"), rows))
 
 
 def without_each(case):

@@ -85,6 +85,10 @@ class _Stream:
         self._content, self._parse, self._rest = content, parse, b""
 
     def drain(self) -> bool:
+        if len(buffer := self._content._buffer) > 1:  # aiohttp would take them out one by one, in Python
+            joined = b"".join(buffer)
+            buffer.clear()
+            buffer.append(joined)
         # The public read raises once the connection is lost, though tokens may still wait in the buffer.
         data = self._content._read_nowait(-1)
         if not data:
