@@ -30,7 +30,7 @@ from rollyard.schedule import Planner, Policy
 from rollyard.types import Batch, Group, Prompt, Sample, Sampling
 
 log = logging.getLogger("rollyard")
-SAMPLES_PER_REPLICA = 1024  # vLLM's largest default batch
+SAMPLES_PER_REPLICA = 512  # enough to make a GPU compute-bound; more only costs the client and the servers CPU
 LEAST_CONCURRENCY = 4096
 SPARE_FILES = 128
 Spawn = Callable[[Callable[[], None]], None]

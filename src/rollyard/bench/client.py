@@ -93,7 +93,7 @@ def compare_clients(requests: int) -> dict[str, dict[str, Any]]:
     if importlib.util.find_spec("openai"):
         importlib.import_module("openai")
         clients["openai"] = _openai
-    AsyncYard(["unused"])._window(requests // 512)  # raises the limit on open files, for the server too
+    AsyncYard(["unused"])._window(requests // 256)  # raises the limit on open files, for the server too
     prompts, figures = np.random.default_rng(0).integers(10, 50_000, (requests, PROMPT_TOKENS)), {}
 
     async def timed(client: Callable[[str, np.ndarray], Awaitable[int]], url: str) -> dict[str, Any]:

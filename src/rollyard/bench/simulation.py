@@ -18,7 +18,7 @@ from rollyard.types import Tokens
 
 METRICS_S = 2.0
 STREAM_STEPS = 16  # tokens are seen this late, as with a stream interval or a busy client
-SAMPLES_PER_REPLICA, LEAST_SAMPLES = 1024, 4096
+SAMPLES_PER_REPLICA, LEAST_SAMPLES = 512, 4096
 
 
 @dataclass(slots=True, eq=False)

@@ -52,7 +52,7 @@ def run(
     dtype: Annotated[str | None, Option(help="Of a model that runs here; float32 on a CPU unless given.")] = None,
     engine_option: options.EngineOptions = None,
     concurrency: Annotated[
-        int | None, Option(metavar="SAMPLES", help="Open at once: 1,024 for each replica, and at least 4,096.")
+        int | None, Option(metavar="SAMPLES", help="Open at once: 512 for each replica, and at least 4,096.")
     ] = None,
     stall: Annotated[float, Option(metavar="SECONDS", help="The shortest silence that can be a stall.")] = 15.0,
     pool_wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait while no replica is up.")] = 60.0,
