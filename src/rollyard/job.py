@@ -18,6 +18,12 @@ from rollyard.types import Prompt, Sample
 
 log = logging.getLogger("rollyard")
 SHOWN_BAD_ROWS = 10
+SAMPLES_PER_REPLICA = 512  # enough to make a GPU compute-bound; more only costs the client and the servers CPU
+LEAST_CONCURRENCY = 4096
+
+
+def default_concurrency(replicas: int) -> int:
+    return max(LEAST_CONCURRENCY, SAMPLES_PER_REPLICA * replicas)
 
 
 class Sink(Protocol):

@@ -22,7 +22,7 @@ from rollyard.errors import InputError, RollyardError
 from rollyard.fleet import Fleet, Reply
 from rollyard.fleet.health import Patience
 from rollyard.fleet.probes import model_keys
-from rollyard.job import Job, Sink
+from rollyard.job import Job, Sink, default_concurrency
 from rollyard.prompts import Layout, Preparer, read_rows
 from rollyard.prompts.feed import Feed
 from rollyard.rewards.scorer import Reward, Scorer
@@ -30,8 +30,6 @@ from rollyard.schedule import Planner, Policy
 from rollyard.types import Batch, Group, Prompt, Sample, Sampling
 
 log = logging.getLogger("rollyard")
-SAMPLES_PER_REPLICA = 512  # enough to make a GPU compute-bound; more only costs the client and the servers CPU
-LEAST_CONCURRENCY = 4096
 SPARE_FILES = 128
 Spawn = Callable[[Callable[[], None]], None]
 
@@ -171,7 +169,7 @@ class AsyncYard:
 
     def _window(self, replicas: int) -> int:
         """How many samples may be open at once. Each can hold a socket."""
-        wanted = self._concurrency or max(LEAST_CONCURRENCY, SAMPLES_PER_REPLICA * replicas)
+        wanted = self._concurrency or default_concurrency(replicas)
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         needed = 2 * wanted + SPARE_FILES  # an idle connection to one replica is of no use for another
         if 0 <= soft < needed:

@@ -13,12 +13,12 @@ import numpy as np
 from rollyard.bench.replica import Hardware, Request, SimulatedReplica
 from rollyard.bench.workload import Outcome, Step, Task, Workload
 from rollyard.engines.base import Load
+from rollyard.job import default_concurrency
 from rollyard.schedule import Policy, Ticket
 from rollyard.types import Tokens
 
 METRICS_S = 2.0
 STREAM_STEPS = 16  # tokens are seen this late, as with a stream interval or a busy client
-SAMPLES_PER_REPLICA, LEAST_SAMPLES = 512, 4096
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +37,7 @@ class Simulation:
 
     def __init__(self, pool: Sequence[Hardware], policy: Policy, others: int = 0) -> None:
         """`others` is how many requests of other people the first replica always has."""
-        self.now, self._policy, self._others = 0.0, policy, others
+        self.now, self._policy = 0.0, policy
         self.replicas = [SimulatedReplica(hardware) for hardware in pool]
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
@@ -78,7 +78,7 @@ class Simulation:
         return result
 
     def _feed(self) -> None:
-        window = max(LEAST_SAMPLES, SAMPLES_PER_REPLICA * len(self.replicas))
+        window = default_concurrency(len(self.replicas))
         while self._unstarted and (not self._open or self._open + len(self._unstarted[0][1].samples) <= window):
             group, task = self._unstarted.popleft()
             prompt = np.full(task.prompt_tokens, group, np.int32)

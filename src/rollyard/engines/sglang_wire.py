@@ -9,6 +9,7 @@ import numpy as np
 
 from rollyard.engines.base import Failed, Finding, Info, Output, Refused, Request, check_version
 from rollyard.engines.http import error_for
+from rollyard.engines.wire import StreamError, WeightSpan, sampling_fields
 
 log = logging.getLogger("rollyard")
 VERSIONS = ("1.0", "1.0")
@@ -20,11 +21,6 @@ class _Finish(msgspec.Struct, gc=False):
     status_code: int | None = None
 
 
-class _Span(msgspec.Struct, gc=False):
-    version: str
-    start: int
-
-
 class _Meta(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
     output_token_logprobs: list[tuple[float, int, str | None]] | None = None
@@ -32,18 +28,13 @@ class _Meta(msgspec.Struct, gc=False):
     finish_reason: _Finish | None = None
     cached_tokens: int | None = None
     weight_version: str | None = None
-    weight_versions: list[_Span] | None = None
+    weight_versions: list[WeightSpan] | None = None
     routed_experts: str | None = None
-
-
-class _Error(msgspec.Struct, gc=False):
-    message: str = ""
-    code: int | None = None
 
 
 class Chunk(msgspec.Struct, gc=False):
     meta_info: _Meta = msgspec.field(default_factory=_Meta)
-    error: _Error | None = None
+    error: StreamError | None = None
 
     @property
     def first(self) -> int | None:
@@ -103,17 +94,7 @@ class Dialect:
             "n": 1,
             "max_new_tokens": request.max_tokens,
             "min_new_tokens": 0,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "stop": list(sampling.stop),
-            "stop_token_ids": list(sampling.stop_token_ids),
-            "ignore_eos": sampling.ignore_eos,
-            "skip_special_tokens": False,
+            **sampling_fields(sampling),
             "no_stop_trim": True,
         }
         if self._seeds:

@@ -12,6 +12,7 @@ import numpy as np
 from rollyard.engines.base import Failed, Finding, Info, Load, Output, Refused, Request, Unavailable, check_version
 from rollyard.engines.http import Connection, HttpEngine, WrongRoute, error_for, total
 from rollyard.engines.vllm_wire import CPU_STEP_TOKENS, VERSIONS, Params, finish
+from rollyard.engines.wire import StreamError, WeightSpan
 
 TOKEN_ROUTE, TEXT_ROUTE = "/inference/v1/generate", "/v1/completions"
 _USAGE = {"include_usage": True}
@@ -26,17 +27,12 @@ class _Logprobs(msgspec.Struct, gc=False):
     token_logprobs: list[float] | None = None
 
 
-class _Span(msgspec.Struct, gc=False):
-    version: str
-    start: int
-
-
 class _Choice(msgspec.Struct, gc=False):
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
     text: str | None = None
-    weight_versions: list[_Span] | None = None
+    weight_versions: list[WeightSpan] | None = None
     routed_experts: str | None = None
 
 
@@ -48,15 +44,10 @@ class _Usage(msgspec.Struct, gc=False):
     prompt_tokens_details: _Details | None = None
 
 
-class _Error(msgspec.Struct, gc=False):
-    message: str = ""
-    code: int | None = None
-
-
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    error: _Error | None = None
+    error: StreamError | None = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode

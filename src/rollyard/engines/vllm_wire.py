@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from rollyard.engines.base import Failed, Finding, Output, Request
+from rollyard.engines.wire import sampling_fields
 
 log = logging.getLogger("rollyard")
 VERSIONS = ("0.32", "0.35")
@@ -32,24 +33,13 @@ class Params:
         if not (seeded or self._warned):
             self._warned = True
             log.warning("%s: %s", self._name, self._caveat())
-        sampling = request.sampling
         return {
             "n": 1,
             "max_tokens": request.max_tokens,
             "min_tokens": 0,
             "seed": request.seed if seeded else None,
             "logprobs": 0,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "stop": list(sampling.stop),
-            "stop_token_ids": list(sampling.stop_token_ids),
-            "ignore_eos": sampling.ignore_eos,
-            "skip_special_tokens": False,  # a stop string may spell one
+            **sampling_fields(request.sampling),
         }
 
     def close(self, request: Request) -> None:

@@ -154,14 +154,15 @@ class Episode:
     async def _turn(self, sampling: Sampling) -> Reply:
         self._check_idle()
         self._send_messages()
-        transcript, most = self._transcripts[-1], min(sampling.max_tokens, self.tokens_left)
+        transcript, budget = self._transcripts[-1], self.tokens_left
+        most = min(sampling.max_tokens, budget)
         if not most:
             self._finish = "length"
             raise OutOfTokens
         # The 0 is the epoch.
         seed = mix(sampling.seed or 0, transcript.digest, 0, self.row, self._sample, len(self._transcripts))
         context = transcript.digest, transcript.prompt, transcript.response
-        order = Order(self._id, *context, sampling, most, seed, self.tokens_left, self._single)
+        order = Order(self._id, *context, sampling, most, seed, budget, self._single)
         if self._saved:
             order.begun = self._saved.pop(_key(transcript, len(transcript), sampling), None)
         if order.begun is not None and order.begun.finish in ("stop", "length"):

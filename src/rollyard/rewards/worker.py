@@ -23,8 +23,12 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 def send(writer: asyncio.StreamWriter, message: Any) -> None:
-    data = cloudpickle.dumps(message)
-    writer.write(len(data).to_bytes(8, "little") + data)
+    writer.write(_framed(message))
+
+
+def _framed(message: Any) -> bytes:
+    data: bytes = cloudpickle.dumps(message)
+    return len(data).to_bytes(8, "little") + data
 
 
 def _load(source: str | bytes) -> Callable[..., Any]:
@@ -46,11 +50,11 @@ def _serve_plain(channel: socket.socket, function: Callable[..., Any], timeout_s
             try:
                 result = function(**keywords)
                 result = asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
-                data = cloudpickle.dumps(_answer(number, result))
+                data = _framed(_answer(number, result))
             except (Exception, SystemExit) as error:
-                data = pickle.dumps((number, "error", describe(error)))
+                data = _framed((number, "error", describe(error)))
             faulthandler.cancel_dump_traceback_later()
-            file.write(len(data).to_bytes(8, "little") + data)
+            file.write(data)
             file.flush()
 
 
@@ -91,8 +95,7 @@ def main() -> None:
         function = _load(source)
     except Exception as error:
         problem = describe(error)
-    data = pickle.dumps(problem)
-    channel.sendall(len(data).to_bytes(8, "little") + data)
+    channel.sendall(_framed(problem))
     if function and inspect.iscoroutinefunction(function):
         asyncio.run(_serve_async(channel, function, timeout_s))
     elif function:
