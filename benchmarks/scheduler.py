@@ -18,13 +18,14 @@ from rollyard.bench.simulation import Simulation
 from rollyard.schedule import POLICIES, Mechanisms, Planner
 from rollyard.schedule.costs import Costs
 
+DRAWS = 3
 H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)
 REPLICAS = [("Qwen3-4B", "H200", 1), ("Qwen3-8B", "H100", 1), ("Qwen2.5-7B", "A100", 1), ("Qwen3-8B", "L40S", 1)]
 REPLICAS += [("Qwen3-32B", "H100", 2), ("Llama-3.1-70B", "H100", 4), ("Qwen2.5-7B", "H20", 1), ("Qwen3-8B", "B200", 1)]
 
 
-def random_case(seed):
-    """A workload, a pool and other people's traffic, each from a wide range."""
+def random_case(seed, draw=0):
+    """A workload, a pool and other people's traffic, each from a wide range. Draws differ in their lengths alone."""
     rng = random.Random(seed)
 
     def between(low, high):
@@ -49,7 +50,7 @@ def random_case(seed):
 
     replicas, n = rng.choice([2, 3, 4, 4, 8, 8, 16]), rng.choice([1, 4, 8, 8, 8, 16])
     prompts = max(round(min(replicas * between(4, 256), 1536) / n), 1)
-    parts = [shape().workload("random", seed, prompts, n) for _ in range(1 + (rng.random() < 0.2))]
+    parts = [shape().workload("random", seed + (draw << 32), prompts, n) for _ in range(1 + (rng.random() < 0.2))]
     tasks = [
         dataclasses.replace(task, stem=task.stem * 2 + index)
         for index, part in enumerate(parts)
@@ -76,22 +77,25 @@ def simulate(case, policy):
 
 
 def race(seed):
-    case = random_case(seed)
-    return [simulate(case, make()) for make in POLICIES.values()]
+    return [[simulate(random_case(seed, draw), make()) for make in POLICIES.values()] for draw in range(DRAWS)]
 
 
 def random_workloads(count=200, first=1000):
     """Seeds under 1000 were used for tuning."""
     with multiprocessing.Pool() as workers:
-        times = np.array(workers.map(race, range(int(first), int(first) + int(count)), 1))
-    rows = []
-    for index, name in enumerate(POLICIES):
-        ratios = times[:, index] / np.delete(times, [0, index], 1).min(1)
-        within = [f"{(ratios <= bound).mean():.1%}" for bound in (1.02, 1.1)]
-        worst = f"{ratios.max():.3f} (seed {int(first) + ratios.argmax()})"
-        rows.append((name, f"{np.exp(np.log(ratios).mean()):.3f}", f"{ratios.min():.3f}", *within, worst))
-    print(f"{len(times)} workloads: time over that of the best other simple policy on each")
-    print(table(("policy", "geometric mean", "best", "within 2%", "within 10%", "worst"), rows))
+        draws = np.array(workers.map(race, range(int(first), int(first) + int(count)), 1))
+    for title, times in (
+        (f"the geometric mean of {DRAWS} draws", np.exp(np.log(draws).mean(1))),
+        ("one draw", draws[:, 0]),
+    ):
+        rows = []
+        for index, name in enumerate(POLICIES):
+            ratios = times[:, index] / np.delete(times, [0, index], 1).min(1)
+            within = [f"{(ratios <= bound).mean():.1%}" for bound in (1.02, 1.1)]
+            worst = f"{ratios.max():.3f} (seed {int(first) + ratios.argmax()})"
+            rows.append((name, f"{np.exp(np.log(ratios).mean()):.3f}", f"{ratios.min():.3f}", *within, worst))
+        print(f"{len(times)} workloads, each as {title}: time over that of the best other simple policy")
+        print(table(("policy", "geometric mean", "best", "within 2%", "within 10%", "worst"), rows))
 
 
 def without_each(case):

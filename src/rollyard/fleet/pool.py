@@ -41,6 +41,8 @@ class Pool:
         self._reference: tuple[str, Info] | None = None
         self._labels: dict[str, int] = {}
         self._temperature: float | None = None  # set once some sampling has needed processed logprobs
+        # The least of any replica, so that a sample's fate does not depend on where it runs.
+        self.context_tokens: int | None = None
         self._vetting = asyncio.Lock()
         self._warned: set[tuple[str, str]] = set()
         self._dark_since: float | None = None
@@ -50,11 +52,6 @@ class Pool:
     def info(self) -> Info:
         assert self._reference
         return self._reference[1]
-
-    @property
-    def context_tokens(self) -> int | None:
-        """The least of any replica, so that a sample's fate does not depend on where it runs."""
-        return min((r.info.context_tokens for r in self.replicas if r.info and r.info.context_tokens), default=None)
 
     def history(self) -> list[dict[str, Any]]:
         return sorted(self.timeline + self._loads, key=lambda entry: entry["time"])
@@ -119,6 +116,8 @@ class Pool:
     async def _start(self, replica: Replica) -> bool:
         try:
             replica.info = await replica.engine.start()
+            limits = (r.info.context_tokens for r in self.replicas if r.info and r.info.context_tokens)
+            self.context_tokens = min(limits, default=None)
         except SetupError:
             raise
         except RollyardError as error:

@@ -34,10 +34,12 @@ class Queue:
         self._heaps: dict[Role, list[tuple[float, int, Group]]] = {role: [] for role in get_args(Role)}
         self._order = itertools.count()
         self._able: dict[Role, np.ndarray] = {}
+        self._blocked_at = -1  # the ledger's `openings` when the heads last found no room
         self.work_s = 0.0
 
     def pool_changed(self) -> None:
         self._able.clear()
+        self._blocked_at = -1
 
     def add(self, claims: list[Claim]) -> None:
         for claim in claims:
@@ -52,6 +54,7 @@ class Queue:
     def remove(self, claim: Claim) -> None:
         if claim in claim.group.waiting:
             self._take(claim.group, [claim])
+            self._blocked_at = -1
 
     def reorder(self) -> None:
         self.work_s = sum(self._prompt_s(g) + sum(claim.work_s for claim in g.waiting) for g in self._groups)
@@ -62,6 +65,9 @@ class Queue:
 
     def admit(self) -> list[Claim]:
         admitted: list[Claim] = []
+        if self._blocked_at == self._ledger.openings:
+            return admitted
+        self._blocked_at = self._ledger.openings
         for stage, heap in self._heaps.items():
             while heap:
                 rank, _, group = heap[0]
@@ -84,6 +90,7 @@ class Queue:
         return claim.due - claim.span_s * self._longest_first
 
     def _push(self, group: Group) -> None:
+        self._blocked_at = -1
         group.waiting.sort(key=self._rank)
         stages = {claim.ticket.stage: claim for claim in reversed(group.waiting) if claim.ticket}
         for stage, first in stages.items():
@@ -138,7 +145,7 @@ class Queue:
     ) -> int | None:
         """The best of the replica that would be done first, and of those that have some of the prompt."""
         ledger, costs, slowness = self._ledger, self._ledger.model.costs, self._ledger.model.slowness
-        fair_s = float((ledger.up @ (ledger.finish_s() / slowness) + self.work_s) / (ledger.up @ (1 / slowness)))
+        fair_s = ledger.fair_s(ledger.finish_s(), ledger.up, self.work_s)
         work_s, tail = sum(claim.work_s for claim in unit), sum(claim.tail for claim in unit)
         ends_s = slowness * (ledger.work_s + work_s + (np.maximum(ledger.tail, 0) + tail) ** (1 / ORDER))
         spread = part < group.samples

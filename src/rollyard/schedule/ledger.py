@@ -97,6 +97,7 @@ class Ledger:
         self.model = CostModel()
         self.replicas: list[Replica] = []
         self.up = np.zeros(0, bool)
+        self.openings = 0  # how often a replica may have gained room
         self.work_s: np.ndarray
         self.tail: np.ndarray
         self.growth: np.ndarray
@@ -115,10 +116,16 @@ class Ledger:
     def set_limits(self, replica: int) -> None:
         capacity = self.replicas[replica].capacity
         self.limit[replica], self.seats[replica] = capacity.kv_tokens, capacity.seats
+        self.openings += 1
 
     def finish_s(self) -> np.ndarray:
         """When each replica will be done: steps carry all its samples at once, so only the longest one's count."""
         return np.asarray(self.model.slowness * (np.maximum(self.work_s, 0) + np.maximum(self.tail, 0) ** (1 / ORDER)))
+
+    def fair_s(self, finish_s: np.ndarray, among: np.ndarray, waiting_s: float) -> float:
+        """When the replicas in this mask would all be done, if their work and the waiting work were shared evenly."""
+        speed = among / self.model.slowness
+        return float((speed @ finish_s + waiting_s) / speed.sum())
 
     def settle(self, claim: Claim, replica: int) -> None:
         group, claim.home = claim.group, replica
@@ -136,6 +143,7 @@ class Ledger:
             return
         group, state, claim.home = claim.group, self.replicas[replica], None
         del state.claims[claim]
+        self.openings += 1
         group.homes[replica] -= 1
         shared = 0
         if not group.homes[replica]:

@@ -22,17 +22,18 @@ def rebalance(ledger: Ledger, waiting_s: float, review_s: float) -> list[Claim]:
     """Gives claims new homes, and returns them. `waiting_s` is the work that has no home yet."""
     moved: list[Claim] = []
     for role in {replica.role for replica in ledger.replicas}:
-        peers = np.flatnonzero(ledger.up & [replica.role == role for replica in ledger.replicas])
+        among = ledger.up & [replica.role == role for replica in ledger.replicas]
+        peers = np.flatnonzero(among)
         for _ in range(ROUNDS if len(peers) > 1 else 0):
-            finish_s, slowness = ledger.finish_s()[peers], ledger.model.slowness[peers]
-            fair_s = ((finish_s / slowness).sum() + waiting_s) / (1 / slowness).sum()
-            order, before = np.argsort(finish_s), len(moved)
+            finish_s = ledger.finish_s()
+            fair_s = ledger.fair_s(finish_s, among, waiting_s)
+            order, before = peers[np.argsort(finish_s[peers])].tolist(), len(moved)
             for early, late in zip(order, order[::-1], strict=True):
                 if finish_s[late] < fair_s * (1 + GAP / 4) or finish_s[early] > finish_s[late] * (1 - GAP):
                     break
                 if finish_s[late] < 10 * review_s:  # what is known of it is too stale for so short a time
                     break
-                moved += _shift(ledger, int(peers[late]), int(peers[early]))
+                moved += _shift(ledger, late, early)
             if len(moved) == before:
                 break
     return moved
