@@ -1,10 +1,14 @@
+import functools
 import subprocess
 import sys
 
 import pytest
+from aiohttp import web
 
+import families
 import tiny
 from fake import Fake
+from scripted import Actor
 
 pytest.register_assert_rewrite("rollyard.engines.contract")
 
@@ -53,3 +57,38 @@ def cli(tmp_path):
 
     run.start = start
     return run
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the folder and the tokenizer of a family of chat templates."""
+
+    @functools.cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        return str(folder), families.save_tokenizer(folder, families.FAMILIES[name])
+
+    return make
+
+
+@pytest.fixture
+def act(family):
+    return Actor(*family("qwen3"))
+
+
+@pytest.fixture
+def service():
+    """Serves `handler(body)` on loopback, at every path. It answers with JSON, or with a status."""
+    made = []
+
+    def serve(handler):
+        async def handle(self, request):
+            answer = await handler(await request.json() | {"path": request.path})
+            return web.Response(status=answer) if isinstance(answer, int) else web.json_response(answer)
+
+        made.append(type("Service", (Fake,), {"_handle": handle})())
+        return made[-1].url
+
+    yield serve
+    for server in made:
+        server.close()

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollyard import engines, rewards
+    from rollyard import engines, rewards, tools
     from rollyard.episode import Episode
     from rollyard.errors import InputError, OutOfTokens, RollyardError, SetupError
     from rollyard.prompts import Layout
-    from rollyard.types import Batch, Group, Prompt, Sample, Sampling, Segment, Turn
+    from rollyard.types import Batch, Group, Prompt, Sample, Sampling, Segment, ToolCall, ToolUse, Turn
     from rollyard.yard import AsyncYard, Yard
 
 __version__ = "0.1.0"
@@ -26,16 +26,19 @@ __all__ = [
     "Sampling",
     "Segment",
     "SetupError",
+    "ToolCall",
+    "ToolUse",
     "Turn",
     "Yard",
     "engines",
     "rewards",
+    "tools",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` and reward workers load neither numpy nor aiohttp."""
-    if name in ("engines", "rewards"):
+    if name in ("engines", "rewards", "tools"):
         return import_module(f"rollyard.{name}")
     if name in __all__:
         for home in ("errors", "types", "prompts", "episode", "yard"):

@@ -1,17 +1,22 @@
 """The settings of one call, apart from its prompts."""
 
-import inspect
+import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rollyard.episode import Agent
+from rollyard.chat import Chat
+from rollyard.episode import Rules
+from rollyard.episode.agents import Agents, Cast
 from rollyard.errors import InputError
-from rollyard.prompts import Layout
+from rollyard.prompts import Layout, Preparer
 from rollyard.prompts.prepare import check_n
 from rollyard.rewards.scorer import Reward, Scorer
+from rollyard.tools.shed import Source
+from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt, Sampling
-from rollyard.usercode import load_function
+
+Tools = Source | Iterable[Source]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +26,13 @@ class Call:
     n: int
     sampling: Sampling
     reward: Reward | None
-    agent: Agent | None
+    cast: Cast
     layout: Layout
     limit: int | None
     reward_timeout_s: float
     isolate_reward: bool | None
+    tools: tuple[Source, ...]
+    rules: Rules
 
     @classmethod
     def of(
@@ -33,11 +40,13 @@ class Call:
         n: int,
         sampling: Sampling | None,
         reward: Reward | None,
-        agent: Agent | str | None,
+        agent: Agents | None,
         layout: Layout | None,
         limit: int | None,
         reward_timeout_s: float,
         isolate_reward: bool | None,
+        tools: Tools | None,
+        rules: Rules,
     ) -> "Call":
         if not isinstance(sampling, Sampling | None):
             raise InputError(f"sampling must be a rollyard.Sampling, not a {type(sampling).__name__}")
@@ -46,12 +55,27 @@ class Call:
             sampling = sampling.replace(seed=secrets.randbits(48))
         if limit is not None and not (isinstance(limit, int) and limit >= 1):
             raise InputError(f"limit must be a whole number of rows, at least 1, not {limit!r}")
-        play = load_function(agent) if isinstance(agent, str) else agent
-        plain_def = inspect.isfunction(play) and play.__name__ != "<lambda>" and not hasattr(play, "__wrapped__")
-        if play is not None and (not callable(play) or (plain_def and not inspect.iscoroutinefunction(play))):
-            raise InputError(f"the agent {agent} must be an async function of one argument, the episode")
-        return cls(check_n(n), sampling, reward, play, layout or Layout(), limit, reward_timeout_s, isolate_reward)
+        several = isinstance(tools, Iterable) and not isinstance(tools, str | os.PathLike | Mapping)
+        sources: tuple[Source, ...] = tuple(tools) if several else () if tools is None else (tools,)  # type: ignore[arg-type, assignment]
+        scoring = reward_timeout_s, isolate_reward
+        return cls(check_n(n), sampling, reward, Cast(agent), layout or Layout(), limit, *scoring, sources, rules)
 
-    def check(self, scorer: Scorer) -> Callable[[Prompt], None] | None:
-        """What a row must pass before it runs. An agent may score its samples itself, and then needs no answer."""
-        return None if self.agent and not self.reward else scorer.check
+    def scorer(self, has_text: bool, sandbox: str) -> Scorer:
+        if self.tools and not has_text:
+            raise InputError("tool calls are text, which needs a tokenizer: pass --model")
+        return Scorer(self.reward, self.reward_timeout_s, self.isolate_reward, has_text, sandbox)
+
+    def preparer(
+        self,
+        scorer: Scorer,
+        toolbox: Toolbox | None = None,
+        chat: Chat | None = None,
+        context_tokens: int | None = None,
+        tokenize: bool = True,
+    ) -> Preparer:
+        def check(prompt: Prompt) -> None:
+            self.cast.equip(prompt, toolbox, self.rules)
+            if self.reward or not self.cast.is_own(prompt):  # an agent may score its samples, and then needs no answer
+                scorer.check(prompt)
+
+        return Preparer(self.layout, self.sampling, self.n, chat, context_tokens, check, tokenize)

@@ -16,12 +16,16 @@ class SetupError(RollyardError):
     """An engine, a model or a package is missing or wrongly set up."""
 
 
+class ServiceError(RollyardError):
+    """A tool's service has failed, which is not the model's doing. The sample gets an error, and no reward."""
+
+
 class Stopped(RollyardError):
     """A run ended before its last sample, and can be resumed."""
 
 
 class OutOfTokens(BaseException):
-    """An agent asked for a turn after its budget or the context was used up. The sample ends as truncated.
+    """An agent asked for a turn after its budget, its turns or the context were used up. The sample ends as truncated.
 
     Like a cancellation it is no `Exception`, so that an agent's retry loop does not spin on it.
     """

@@ -13,11 +13,10 @@ import rollyard
 from rollyard.call import Call
 from rollyard.errors import InputError, RollyardError, Stopped
 from rollyard.fleet import Fleet, Reply
-from rollyard.prompts import Preparer, read_rows
+from rollyard.prompts import read_rows
 from rollyard.prompts.sources import count_rows, input_files
 from rollyard.report.progress import Progress
 from rollyard.report.summary import Summary
-from rollyard.rewards.scorer import Scorer
 from rollyard.schedule import Planner
 from rollyard.store import output
 from rollyard.store.identity import check_same, describe_call
@@ -78,7 +77,6 @@ class FileRun:
     mode: Mode
     call: Call
     seed_given: bool
-    agent: str | None
     dtype: str | None
 
     async def run(self, yard: AsyncYard) -> Summary:
@@ -86,11 +84,14 @@ class FileRun:
         journal, complete = Journal(self.out.with_name(self.out.name + ".journal")), False
         try:
             earlier = self._earlier(journal)
-            settings = self._settings(earlier, has_model=bool(yard._model))
+            settings = self._settings(earlier, yard)
             if earlier and journal.header is None:
                 return Summary.of(output.read_records(self.out))
-            async with yard:
-                summary = await self._generate(yard, journal, settings)
+            try:
+                async with yard._shed.lend(self.call.tools):  # a fault of theirs shows before a model has loaded
+                    summary = await self._generate(yard, journal, settings)
+            finally:
+                await yard.close()
             complete = True
             return summary
         finally:
@@ -120,16 +121,15 @@ class FileRun:
             raise InputError(f"{self.out} exists: pass --overwrite to replace it, or choose another --out")
         return None
 
-    def _settings(self, earlier: dict[str, Any] | None, has_model: bool) -> dict[str, Any]:
+    def _settings(self, earlier: dict[str, Any] | None, yard: AsyncYard) -> dict[str, Any]:
         """Everything that can be checked before a model has loaded."""
         if earlier and not self.seed_given:
             self.call = dataclasses.replace(self.call, sampling=self.call.sampling.replace(seed=earlier["seed"]))
         call = self.call
-        scorer = Scorer(call.reward, call.reward_timeout_s, call.isolate_reward, has_text=has_model)
-        trial = Preparer(call.layout, call.sampling, call.n, check=call.check(scorer), tokenize=not has_model)
+        trial = call.preparer(call.scorer(bool(yard._model), yard._sandbox), tokenize=not yard._model)
         if not list(itertools.islice(trial.prompts(read_rows(self.source, call.layout, call.limit)), 1)):
             raise InputError(f"{self.source}: it has no rows")
-        settings = describe_call(self.source, call, self.agent, self.dtype)
+        settings = describe_call(self.source, call, self.dtype)
         check_same(self.out, earlier or {}, settings)
         return settings
 

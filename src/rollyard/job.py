@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rollyard.chat import Chat
-from rollyard.episode import Agent, Episode, Halted
+from rollyard.episode import Episode, Halted, Stage
+from rollyard.episode.agents import Cast
+from rollyard.episode.transcript import context_digest
 from rollyard.errors import Stopped, describe
-from rollyard.fleet import Fleet, Reply
+from rollyard.fleet import Reply
 from rollyard.prompts.feed import Feed
 from rollyard.rewards.scorer import Scorer
 from rollyard.rewards.signatures import Candidate
-from rollyard.seeds import digest
 from rollyard.types import Prompt, Sample
 
 log = logging.getLogger("rollyard")
@@ -48,10 +48,8 @@ class _Group:
 
 
 class Job:
-    def __init__(
-        self, fleet: Fleet, chat: Chat | None, scorer: Scorer, agent: Agent | None, sink: Sink, concurrency: int
-    ) -> None:
-        self._fleet, self._chat, self._scorer, self._agent, self._sink = fleet, chat, scorer, agent, sink
+    def __init__(self, stage: Stage, cast: Cast, scorer: Scorer, sink: Sink, concurrency: int) -> None:
+        self._stage, self._fleet, self._cast, self._scorer, self._sink = stage, stage.fleet, cast, scorer, sink
         self._concurrency = concurrency
         self._open: dict[tuple[int, int], tuple[Episode, asyncio.Task[None]]] = {}
         self._changed = asyncio.Event()
@@ -74,7 +72,7 @@ class Job:
             feed.close()
             await self._wind_down()
         if unscored := self._scorer.unscored_sources():
-            why = "matches no built-in reward" if self._chat else "needs a tokenizer (--model) to be scored"
+            why = "matches no built-in reward" if self._stage.chat else "needs a tokenizer (--model) to be scored"
             log.warning("the data_source %r %s, so its rewards are null; --reward names one", unscored[0], why)
 
     async def _until_open(self, most: int) -> None:
@@ -91,14 +89,15 @@ class Job:
                 log.warning(
                     "%s%s", prompt.error, " (further bad rows are not logged)" * (self._bad_rows == SHOWN_BAD_ROWS)
                 )
-        group, key = _Group(prompt, len(samples)), digest(prompt.token_ids.tobytes())
+        group, key = _Group(prompt, len(samples)), context_digest(prompt.token_ids, prompt.images)
         for sample in samples:
-            episode = Episode(self._fleet, self._chat, prompt, sample, key, self._sink.progress(prompt.row, sample))
+            episode = Episode(self._stage, prompt, sample, key, self._sink.progress(prompt.row, sample))
             self._open[prompt.row, sample] = episode, asyncio.create_task(self._see_through(group, episode))
 
     async def _see_through(self, group: _Group, episode: Episode) -> None:
         try:
-            prompt, candidates = group.prompt, [Candidate(await self._play(group.prompt, episode), episode._messages)]
+            prompt = group.prompt
+            candidates = [Candidate(await self._play(prompt, episode), lambda: episode.messages)]
             if self._scorer.per_group:
                 group.played += candidates
                 if len(group.played) < group.size:
@@ -120,7 +119,7 @@ class Job:
             sample.error = prompt.error or sample.error
             return sample
         try:
-            return await episode._play(self._agent)
+            return await episode._play(self._cast.agent(prompt))
         except Halted as halt:
             if self._sink.resumable:
                 raise Stopped(str(halt)) from None

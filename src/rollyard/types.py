@@ -15,10 +15,14 @@ from rollyard.errors import InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    import torch
+
+    from rollyard.chat import Chat
 
 Tokens = NDArray[np.int32]
 Message = dict[str, Any]
-Finish = Literal["stop", "length", "error"]
+Schema = dict[str, Any]  # of a tool, in OpenAI's form
+Finish = Literal["stop", "length", "max_turns", "tool_output", "error"]
 
 NO_TOKENS: Tokens = np.empty(0, np.int32)
 MAX_TOKEN_ID = 2**31 - 1
@@ -104,6 +108,55 @@ class Sampling:
         return dataclasses.replace(self, **changes) if changes else self
 
 
+class Image(msgspec.Struct, frozen=True):
+    """An image, and the tokens of a context that stand for it. In a template's text it is the one token `mark`."""
+
+    png: bytes
+    start: int
+    end: int
+    mark: int
+    digest: int
+
+
+def keyed(tokens: Tokens, images: Sequence[Image]) -> Tokens:
+    """For caches and seeds: the tokens, but for each image a negative number of its own, as all get the same ids."""
+    if images:
+        tokens = tokens.copy()
+    for image in images:
+        words = np.array([image.digest & MAX_TOKEN_ID, image.digest >> 33], np.int32)
+        tokens[image.start : image.end] = ~np.resize(words, len(tokens[image.start : image.end]))
+    return tokens
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """What the model asked of a tool. If that could not be read, `error` says why."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+    error: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """As an entry of a message's `tool_calls`."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    """One call and what came of it. `result` is the text that the model was given, or a service's fault."""
+
+    turn: int
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    result: str
+    outcome: Literal["ok", "cut", "error", "failed"]
+    seconds: float
+    reward: float | None = None
+    info: dict[str, Any] | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Prompt:
     """One row of the input, ready to run, or with the reason why it cannot."""
@@ -114,11 +167,13 @@ class Prompt:
     token_ids: Tokens = field(default_factory=NO_TOKENS.copy)
     text: str | None = None
     messages: list[Message] | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Schema] | None = None
     answer: Any = None
     data_source: str | list[str] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    images: Sequence[Image] = ()
+    offered: tuple[str, ...] = ()  # the names of the tools that it may call
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,10 +184,11 @@ class Turn:
     logprobs: list[float]
     text: str | None
     finish_reason: Finish
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class Event(msgspec.Struct, array_like=True, gc=False):
-    """One request to one replica. Times are seconds since 1970."""
+    """One request to one replica, or one call of the tool that `replica` names. Times are seconds since 1970."""
 
     kind: str
     replica: str
@@ -158,6 +214,9 @@ class Segment:
     turns: int = 0
     routed_experts: NDArray[np.int16] | None = None
     events: list[Event] = field(default_factory=list)
+    messages: list[Message] | None = None
+    tool_calls: Sequence[ToolUse] = ()
+    images: Sequence[bytes] = ()  # PNGs, in the order of their tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -178,6 +237,10 @@ class Sample:
         return self.segments[-1].text
 
     @property
+    def tool_calls(self) -> list[ToolUse]:
+        return [use for segment in self.segments for use in segment.tool_calls]
+
+    @property
     def generated_tokens(self) -> int:
         return sum(int(np.count_nonzero(segment.response_mask)) for segment in self.segments)
 
@@ -196,6 +259,7 @@ class Batch:
 
     groups: list[Group]
     seed: int
+    _chat: "Chat | None" = None
 
     @property
     def samples(self) -> list[Sample]:
@@ -217,3 +281,9 @@ class Batch:
         from rollyard.store.records import flatten
 
         return to_table([record for sample in self for record in flatten(sample)])
+
+    def to_tensors(self, *, packed: bool = False, pad_token_id: int | None = None) -> dict[str, "torch.Tensor"]:
+        """What a trainer's forward pass and loss need, with one row for each segment. See docs/python.md."""
+        from rollyard.store.tensors import to_tensors
+
+        return to_tensors(self, self._chat, packed, pad_token_id)

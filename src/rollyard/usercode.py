@@ -1,15 +1,49 @@
-"""Loading a user's function from `FILE.py:FN`."""
+"""Loading a user's function from `FILE.py:FN`, and calling one that blocks."""
 
+import contextlib
+import ctypes
 import importlib.util
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from rollyard.errors import InputError, describe
 
+T = TypeVar("T")
 _modules: dict[tuple[Path, bytes], ModuleType] = {}
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """In a thread that cannot keep the program from ending. A cancellation ends a loop in Python there; a call into C
+    is only left behind."""
+    import asyncio
+
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    outcome: list[tuple[Any, Exception | None]] = []
+
+    def run() -> None:
+        try:
+            outcome.append((work(), None))
+        except BaseException as error:
+            usable = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            outcome.append((None, error if usable else RuntimeError(describe(error))))  # type: ignore[arg-type]
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    thread = threading.Thread(target=run, name="rollyard-call", daemon=True)
+    thread.start()
+    try:
+        await done.wait()
+    finally:
+        if not outcome and thread.is_alive():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+    value, error = outcome[0]
+    if error:
+        raise error
+    return value  # type: ignore[no-any-return]
 
 
 def source_file(spec: str) -> Path:

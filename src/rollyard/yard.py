@@ -13,20 +13,26 @@ from typing import Any, Self
 
 import uvloop
 
-from rollyard.call import Call
-from rollyard.chat.tokenizer import Chat, NoTokenizer
+from rollyard.call import Call, Tools
+from rollyard.chat import Chat
+from rollyard.chat.calls import Format
+from rollyard.chat.tokenizer import NoTokenizer
 from rollyard.engines.base import Engine
 from rollyard.engines.registry import make_engines
-from rollyard.episode import Agent
+from rollyard.episode import Rules, Stage
+from rollyard.episode.agents import Agents
+from rollyard.episode.stage import Thinking
 from rollyard.errors import InputError, RollyardError
 from rollyard.fleet import Fleet, Reply
 from rollyard.fleet.health import Patience
 from rollyard.fleet.probes import model_keys
 from rollyard.job import Job, Sink, default_concurrency
-from rollyard.prompts import Layout, Preparer, read_rows
+from rollyard.prompts import Layout, read_rows
 from rollyard.prompts.feed import Feed
-from rollyard.rewards.scorer import Reward, Scorer
+from rollyard.rewards.scorer import Reward
+from rollyard.sandbox import make_sandbox
 from rollyard.schedule import Planner, Policy
+from rollyard.tools.shed import Shed
 from rollyard.types import Batch, Group, Prompt, Sample, Sampling
 
 log = logging.getLogger("rollyard")
@@ -73,6 +79,7 @@ class AsyncYard:
         stall_s: float = 15.0,
         pool_wait_s: float = 60.0,
         probe: bool = True,
+        sandbox: str = "local",
     ) -> None:
         self._engines = [engines] if isinstance(engines, str | Engine) else list(engines or ())
         self._model, self._backend = fspath(model) if model else None, backend
@@ -83,6 +90,8 @@ class AsyncYard:
             raise InputError("a chat template needs a tokenizer: pass --model")
         if not (stall_s > 0 and pool_wait_s >= 0 and (concurrency is None or concurrency >= 1)):
             raise InputError("stall_s and concurrency must be above 0, and pool_wait_s at least 0")
+        make_sandbox(sandbox)  # for its complaint
+        self._sandbox, self._shed = sandbox, Shed(sandbox)
         self._fleet: Fleet | None = None
         self._policy: Policy = Planner()
         self._chat: Chat | None = None
@@ -101,6 +110,7 @@ class AsyncYard:
         if fleet:
             fleet.halt("the yard was closed")
             await fleet.pool.close()
+        await self._shed.close()
 
     async def generate(
         self,
@@ -109,34 +119,38 @@ class AsyncYard:
         n: int = 1,
         sampling: Sampling | None = None,
         reward: Reward | None = None,
-        agent: Agent | str | None = None,
+        agent: Agents | None = None,
         layout: Layout | None = None,
         limit: int | None = None,
         reward_timeout_s: float = 30.0,
         isolate_reward: bool | None = None,
+        tools: Tools | None = None,
+        max_turns: int | None = None,
+        max_tool_tokens: int | None = None,
+        tool_format: Format = "auto",
+        thinking: Thinking = "keep",
     ) -> Batch:
         """`n` samples for each row of a path, a table or an iterable. A sample that fails has its `error` set."""
-        call = Call.of(n, sampling, reward, agent, layout, limit, reward_timeout_s, isolate_reward)
+        rules = Rules(max_turns, max_tool_tokens, tool_format, thinking)
+        call = Call.of(n, sampling, reward, agent, layout, limit, reward_timeout_s, isolate_reward, tools, rules)
         return await self._collect(prompts, call, in_a_thread)
 
     async def _collect(self, prompts: Any, call: Call, spawn: Spawn) -> Batch:
         await self._run(prompts, call, sink := _Collector(), spawn)
-        return Batch(sink.groups, call.sampling.seed or 0)
+        return Batch(sink.groups, call.sampling.seed or 0, self._chat)
 
     async def _run(self, prompts: Any, call: Call, sink: Sink, spawn: Spawn) -> None:
         fleet = await self._started()
         await fleet.pool.vet(call.sampling)
         if isinstance(prompts, AsyncIterable):
             prompts = _blocking(prompts, asyncio.get_running_loop())
-        scorer = Scorer(call.reward, call.reward_timeout_s, call.isolate_reward, has_text=self._chat is not None)
-        preparer = Preparer(
-            call.layout, call.sampling, call.n, self._chat, fleet.pool.context_tokens, call.check(scorer)
-        )
-        concurrency = self._window(len(fleet.pool.replicas))
-        feed = Feed(preparer.prompts(read_rows(prompts, call.layout, call.limit)), -(-concurrency // call.n))
+        scorer, concurrency = call.scorer(self._chat is not None, self._sandbox), self._window(len(fleet.pool.replicas))
         try:
-            spawn(feed.pump)
-            await Job(fleet, self._chat, scorer, call.agent, sink, concurrency).run(feed)
+            async with self._shed.lend(call.tools) as toolbox:
+                preparer = call.preparer(scorer, toolbox, self._chat, fleet.pool.context_tokens)
+                feed = Feed(preparer.prompts(read_rows(prompts, call.layout, call.limit)), -(-concurrency // call.n))
+                spawn(feed.pump)
+                await Job(Stage(fleet, self._chat, toolbox, call.rules), call.cast, scorer, sink, concurrency).run(feed)
         finally:
             await scorer.close()
 
@@ -170,16 +184,21 @@ class AsyncYard:
     def _window(self, replicas: int) -> int:
         """How many samples may be open at once. Each can hold a socket."""
         wanted = self._concurrency or default_concurrency(replicas)
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        needed = 2 * wanted + SPARE_FILES  # an idle connection to one replica is of no use for another
-        if 0 <= soft < needed:
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
-            soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        soft = allow_sockets(wanted)
         if self._engines and 0 <= soft < wanted + SPARE_FILES:
             wanted = max((soft - SPARE_FILES) * 3 // 4, 1)
             log.warning("only %d files may be open, so only %d samples run at once; raise `ulimit -n`", soft, wanted)
         return wanted
+
+
+def allow_sockets(count: int) -> int:
+    """Raise the limit on open files as far as this many requests need and the system allows, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 2 * count + SPARE_FILES  # an idle connection to one replica is of no use for another
+    if 0 <= soft < needed:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def in_a_thread(work: Callable[[], None]) -> None:
@@ -212,6 +231,7 @@ class Yard:
         stall_s: float = 15.0,
         pool_wait_s: float = 60.0,
         probe: bool = True,
+        sandbox: str = "local",
     ) -> None:
         self._yard = AsyncYard(
             engines,
@@ -224,6 +244,7 @@ class Yard:
             stall_s=stall_s,
             pool_wait_s=pool_wait_s,
             probe=probe,
+            sandbox=sandbox,
         )
         self._loop = uvloop.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="rollyard", daemon=True)
@@ -251,16 +272,22 @@ class Yard:
         n: int = 1,
         sampling: Sampling | None = None,
         reward: Reward | None = None,
-        agent: Agent | str | None = None,
+        agent: Agents | None = None,
         layout: Layout | None = None,
         limit: int | None = None,
         reward_timeout_s: float = 30.0,
         isolate_reward: bool | None = None,
+        tools: Tools | None = None,
+        max_turns: int | None = None,
+        max_tool_tokens: int | None = None,
+        tool_format: Format = "auto",
+        thinking: Thinking = "keep",
     ) -> Batch:
         """As `AsyncYard.generate`. `prompts` is iterated in the calling thread, which a cursor or a loader may need."""
         if not self._finalize.alive:
             raise RollyardError("this yard is closed: make a new one")
-        call = Call.of(n, sampling, reward, agent, layout, limit, reward_timeout_s, isolate_reward)
+        rules = Rules(max_turns, max_tool_tokens, tool_format, thinking)
+        call = Call.of(n, sampling, reward, agent, layout, limit, reward_timeout_s, isolate_reward, tools, rules)
         chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         result = asyncio.run_coroutine_threadsafe(self._yard._collect(prompts, call, chores.put), self._loop)
         result.add_done_callback(lambda _: chores.put(None))
@@ -274,9 +301,9 @@ class Yard:
 
 def _shut(yard: AsyncYard, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     async def end() -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
         try:
             await yard.close()
+            others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
             if others:

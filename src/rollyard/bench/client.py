@@ -17,7 +17,7 @@ import uvloop
 from aiohttp import web
 
 from rollyard.types import Sampling
-from rollyard.yard import AsyncYard
+from rollyard.yard import AsyncYard, allow_sockets
 
 PROMPT_TOKENS, EVENTS, EVENT_TOKENS = 1000, 16, 16
 _BODY = {"model": "m", "max_tokens": EVENTS * EVENT_TOKENS, "logprobs": 0, "stream": True}
@@ -93,7 +93,7 @@ def compare_clients(requests: int) -> dict[str, dict[str, Any]]:
     if importlib.util.find_spec("openai"):
         importlib.import_module("openai")
         clients["openai"] = _openai
-    AsyncYard(["unused"])._window(requests // 256)  # raises the limit on open files, for the server too
+    allow_sockets(requests)  # for the server too
     prompts, figures = np.random.default_rng(0).integers(10, 50_000, (requests, PROMPT_TOKENS)), {}
 
     async def timed(client: Callable[[str, np.ndarray], Awaitable[int]], url: str) -> dict[str, Any]:

@@ -22,7 +22,7 @@ async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, o
     stems = {
         task.stem: rng.integers(*IDS, task.stem_tokens) for task in sorted(workload.tasks, key=lambda t: t.stem_tokens)
     }
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "prompt_token_ids": np.append(
                 stems[task.stem][: task.stem_tokens], rng.integers(*IDS, task.prompt_tokens - task.stem_tokens)
@@ -36,11 +36,14 @@ async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, o
     async def play(episode: Episode) -> None:
         """The policy is told the workload's budget, and never the length that a turn is forced to."""
         episode._single = single
+        context = rows[episode.row]["prompt_token_ids"].tolist()
         for step in workload.tasks[episode.row].samples[episode.sample]:
             if step.pause_s:
                 await asyncio.sleep(step.pause_s)
-            episode.append_tokens(rng.integers(*IDS, step.given).tolist())
-            await episode.generate(max_tokens=step.generated)
+            given = rng.integers(*IDS, step.given).tolist()
+            context[len(context) if step.kept is None else step.kept :] = given
+            episode.append_tokens(given) if step.kept is None else episode.reset(context)
+            context += (await episode.generate(max_tokens=step.generated)).token_ids
         ends.append(time.monotonic() - began)
 
     yard = AsyncYard(engines, engine_options=options)
@@ -54,7 +57,7 @@ async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, o
         raise RollyardError(
             f"{len(errors)} samples of {workload.name} failed, so its time would mean nothing: {errors[0]}"
         )
-    events = [event for sample in batch for event in sample.segments[0].events]
+    events = [event for sample in batch for segment in sample.segments for event in segment.events]
     counted = [(event.cached_tokens, event.prompt_tokens) for event in events if event.cached_tokens is not None]
     hits = sum(cached for cached, _ in counted) / sum(asked for _, asked in counted) if counted else None
     return Outcome(max(ends, default=time.monotonic() - began), hits, None, len(events), ends)

@@ -13,6 +13,7 @@ from rollyard.schedule.prefixes import Prefixes
 from rollyard.seeds import digest
 from rollyard.store.output import read_about, read_records
 from rollyard.store.records import Record
+from rollyard.types import Tokens
 
 UNKNOWN_KV_TOKENS = 10_000_000  # a cache that never filled, and did not say its size
 
@@ -27,7 +28,8 @@ class Recording:
 def _steps(record: Record) -> list[Step]:
     runs = [(sampled, len(list(run))) for sampled, run in itertools.groupby(record.response_mask)]
     # The pause before a turn is the gap before the request that first had its context.
-    pauses = {b.prompt_tokens: max(b.queued - a.end, 0.0) for a, b in reversed(list(itertools.pairwise(record.events)))}
+    pairs = list(itertools.pairwise(event for event in record.events if event.kind == "request"))
+    pauses = {b.prompt_tokens: max(b.queued - a.end, 0.0) for a, b in reversed(pairs)}
     steps, context, given = [], len(record.prompt_ids) // 4, 0
     for sampled, size in runs:
         if sampled:
@@ -36,25 +38,29 @@ def _steps(record: Record) -> list[Step]:
     return steps
 
 
+def tasks_with_stems(groups: list[tuple[Tokens, list[list[Step]]]]) -> list[Task]:
+    prefixes = Prefixes()
+    noted = [prefixes.note(index, prompt) for index, (prompt, _) in enumerate(groups)]
+    stems: dict[object, int] = {}
+    tasks = []
+    for keys, (prompt, samples) in zip(noted, groups, strict=True):
+        stem = prefixes.split(keys, len(prompt))[0]
+        tasks.append(Task(len(prompt), samples, stems.setdefault(stem, len(stems)), stem.tokens if stem else 0))
+    return tasks
+
+
 def read_recording(path: Path) -> Recording:
     """A segment after the first becomes a sample of its own."""
-    about, prefixes = read_about(path), Prefixes()
-    groups: dict[int, list[list[Step]]] = {}
-    noted, spans = [], []
+    about, spans = read_about(path), []
+    groups: dict[int, tuple[Tokens, list[list[Step]]]] = {}
     for record in read_records(path):
         if steps := _steps(record):
-            if (key := digest(record.prompt_ids)) not in groups:
-                prompt = record.array("prompt_ids")
-                noted.append((prefixes.note(key, prompt), len(prompt)))
-            groups.setdefault(key, []).append(steps)
+            key = digest(record.prompt_ids + b"".join(record.images))
+            groups.setdefault(key, (record.array("prompt_ids"), []))[1].append(steps)
             spans += [(record.events[0].queued, record.events[-1].end)] if record.events else []
     if not groups:
         raise InputError(f"{path} has no generated tokens to replay")
-    stems: dict[object, int] = {}
-    tasks = []
-    for (keys, size), samples in zip(noted, groups.values(), strict=True):
-        stem = prefixes.split(keys, size)[0]
-        tasks.append(Task(size, samples, stems.setdefault(stem, len(stems)), stem.tokens if stem else 0))
+    tasks = tasks_with_stems(list(groups.values()))
     longest = max(sum(step.given + step.generated for step in steps) for task in tasks for steps in task.samples)
     workload = Workload(path.name, tasks, max(about.get("settings", {}).get("max_tokens", 0), longest))
     learned = {entry["replica"]: entry for entry in about.get("timeline", ()) if entry["event"] == "costs"}

@@ -145,6 +145,16 @@ class SimulatedReplica:
                 self._idle_tokens += tokens - missing
             missing = max(missing - tokens, 0)
 
+    def rename(self, parts: list[tuple[Hashable, int]], key: Hashable, most: int) -> None:
+        """Up to `most` of what is cached of these parts, from their start, is now the start of the part `key`."""
+        found = 0
+        for old, tokens in parts:
+            if taken := min(self._idle.get(old, 0), most - found):
+                self._idle[old] -= taken
+                self._idle[key] = found = found + taken
+            if taken < tokens:
+                break
+
     def _admit(self) -> bool:
         hardware = self.hardware
         if not self.waiting or len(self.running) >= hardware.max_requests:

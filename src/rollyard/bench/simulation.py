@@ -85,12 +85,30 @@ class Simulation:
             prompt[: task.stem_tokens] = ~task.stem
             for steps in task.samples:
                 self._open += 1
-                self._begin_turn(_Sample(group, task, prompt, steps))
+                sample = _Sample(group, task, prompt, steps)
+                self._at(self.now + steps[0].pause_s, self._begin_turn, sample) if steps[
+                    0
+                ].pause_s else self._begin_turn(sample)
 
     def _begin_turn(self, sample: _Sample) -> None:
         step = sample.steps[sample.turn]
-        sample.tokens, sample.left = sample.tokens + step.given, step.generated
+        if step.kept is None:
+            sample.tokens += step.given
+        else:
+            self._rewrite(sample, step.kept, step.given)
+        sample.left = step.generated
         self._submit(sample)
+
+    def _rewrite(self, sample: _Sample, kept: int, given: int) -> None:
+        task, group = sample.task, len(self._workload.tasks) + next(self._order)
+        stem_tokens = task.stem_tokens if kept >= task.stem_tokens else 0
+        parts = [(sample.group, task.prompt_tokens - task.stem_tokens), ((sample, sample.group), sample.tokens)]
+        for replica in self.replicas if kept > task.stem_tokens else ():
+            replica.rename(parts, group, kept - stem_tokens)
+        sample.prompt = np.append(
+            sample.prompt[:kept], np.full(kept + given - len(sample.prompt[:kept]), group, np.int32)
+        )
+        sample.task, sample.group, sample.tokens = Task(kept + given, [], task.stem, stem_tokens), group, 0
 
     def _submit(self, sample: _Sample) -> None:
         budget = max(self._workload.max_tokens - sample.tokens, 1)
@@ -112,7 +130,7 @@ class Simulation:
         for ticket in self._tell(self._policy.decide, self.now):
             sample, task = ticket.sample, ticket.sample.task
             shared = [(("stem", task.stem), task.stem_tokens), (sample.group, task.prompt_tokens - task.stem_tokens)]
-            request = self._flying[ticket] = Request(shared, sample, sample.tokens, sample.left, ticket)
+            request = self._flying[ticket] = Request(shared, (sample, sample.group), sample.tokens, sample.left, ticket)
             self.replicas[ticket.replica].waiting.append(request)
             self._requests, woken[ticket.replica] = self._requests + 1, None
         for index in woken:

@@ -10,6 +10,7 @@ class Step(NamedTuple):
     generated: int
     given: int = 0
     pause_s: float = 0.0
+    kept: int | None = None  # if the context is rewritten: how much of its start stays, before what is given
 
 
 @dataclass(frozen=True, slots=True)

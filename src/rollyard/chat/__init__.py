@@ -1,5 +1,5 @@
-"""Templates, tokenizers and turn boundaries."""
+"""Templates, tokenizers, turn boundaries, tool calls and images."""
 
-from rollyard.chat.tokenizer import Chat
+from rollyard.chat.chat import Chat
 
 __all__ = ["Chat"]

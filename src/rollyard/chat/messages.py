@@ -1,11 +1,22 @@
-"""Chat messages in the one form that templates are given."""
+"""Chat messages in the one form that templates are given.
 
+Content is a string, unless it has an image. Then it is a list of parts, and an image's part holds it as a PNG.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from rollyard.chat.images import to_png
 from rollyard.errors import InputError
 from rollyard.types import Message
 
+Part = dict[str, Any]
+Content = str | list[Part]
 _ROLES = ("system", "user", "assistant", "tool")
+_IMAGE_KINDS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def without_nulls(value: Any) -> Any:
@@ -15,7 +26,8 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def clean_messages(messages: Any) -> list[Message]:
+def clean_messages(messages: Any, folder: Path | None = None) -> list[Message]:
+    """An image part that names no image gets None, for `place_images` to fill."""
     cleaned = []
     for index, given in enumerate(messages):
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
@@ -24,17 +36,85 @@ def clean_messages(messages: Any) -> list[Message]:
         role = message["role"].strip().lower()
         content = message.get("content", "" if "tool_calls" in message else None)
         if isinstance(content, list):
-            content = "".join(_text(part, index) for part in content)
-        if not isinstance(content, str):
+            content = join_contents(_content(part, index, folder) for part in content)
+        elif not isinstance(content, str):
             raise InputError(f"message {index} has no text as its content")
         cleaned.append(message | {"role": role if role in _ROLES else message["role"], "content": content})
     return cleaned
 
 
-def _text(part: Any, index: int) -> str:
+def _content(part: Any, index: int, folder: Path | None) -> Content:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind in _IMAGE_KINDS:
+        source = next((part[key] for key in _IMAGE_KEYS if key in part), None)
+        return image_content(None if source is None else to_png(source, folder))
     if kind not in ("text", "input_text") or not isinstance(part.get("text"), str):
-        raise InputError(f"message {index} has a part of type {kind!r}, and only text is supported")
+        raise InputError(f"message {index} has a part of type {kind!r}, and only text and images are supported")
     return part["text"]  # type: ignore[no-any-return]
+
+
+def image_content(png: bytes | None) -> Content:
+    return [{"type": "image", "image": png}]
+
+
+def as_parts(content: Content) -> list[Part]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def join_contents(contents: Iterable[Content], separator: str = "") -> Content:
+    parts = [part for content in contents for part in (*as_parts(separator), *as_parts(content))][1:]
+    joined: list[Part] = []
+    for is_text, run in itertools.groupby(parts, lambda part: part["type"] == "text"):
+        alike = list(run)
+        joined += as_parts("".join(part["text"] for part in alike)) if is_text else alike
+    if all(part["type"] == "text" for part in joined):
+        return joined[0]["text"] if joined else ""
+    return [part for part in joined if part.get("text") != ""]
+
+
+def map_text(content: Content, change: Callable[[str], str]) -> Content:
+    if isinstance(content, str):
+        return change(content)
+    return [part | {"text": change(part["text"])} if part["type"] == "text" else part for part in content]
+
+
+def _image_parts(messages: list[Message]) -> list[Part]:
+    lists = (message["content"] for message in messages if not isinstance(message["content"], str))
+    return [part for parts in lists for part in parts if part["type"] == "image"]
+
+
+def images_in(messages: list[Message]) -> list[bytes]:
+    images = [part["image"] for part in _image_parts(messages)]
+    if None in images:
+        raise InputError("a message has an image part without an image")
+    return images
+
+
+def without_images(messages: list[Message]) -> list[Message]:
+    """Each image's part is left as a bare mark."""
+    return [
+        message
+        if isinstance(message["content"], str)
+        else message | {"content": [p if p["type"] == "text" else {"type": "image"} for p in message["content"]]}
+        for message in messages
+    ]
+
+
+def place_images(messages: list[Message], images: list[bytes], needs_marks: bool) -> None:
+    """Give the images, in order, to the `<image>` marks and empty image parts; without any, to the first user."""
+    for message in messages if images else ():
+        pieces: list[Content] = []
+        for part in as_parts(message["content"]):
+            first, *others = part["text"].split("<image>") if part["type"] == "text" else [[part]]
+            pieces += [first, *(piece for text in others for piece in (image_content(None), text))]
+        message["content"] = join_contents(pieces)
+    places = [part for part in _image_parts(messages) if part["image"] is None]
+    user = next((message for message in messages if message["role"] == "user"), None)
+    if images and user and not (places or needs_marks):
+        user["content"] = join_contents([*map(image_content, images), user["content"]])
+    elif len(places) != len(images):
+        raise InputError(f"it has {len(images)} images, and its messages have {len(places)} places for one")
+    for part, image in zip(places, images, strict=False):
+        part["image"] = image

@@ -14,7 +14,7 @@ def bench(
         str,
         typer.Argument(
             help="gsm8k, hotpotqa, musique, quality, arxiv, scotus_xl, geo3k, searchr1, reasoning, agents, "
-            "an output file to replay, or `client` for the cost of the client itself."
+            "an output file or an agentic trace to replay, or `client` for the cost of the client itself."
         ),
     ],
     engines: options.Engines = None,
@@ -35,6 +35,8 @@ def bench(
     prompts: options.Prompts = None,
     n: options.Samples = 8,
     seed: Annotated[int, typer.Option(help="Of the workload's lengths.")] = 0,
+    max_context: options.MaxContext = None,
+    max_pause: options.MaxPause = None,
     json: options.Json = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -61,7 +63,7 @@ def bench(
         raise InputError("--replicas, --model and --gpu describe a simulated pool, and --engine a real one: choose")
     if plot:
         present.check_plot(plot)
-    batch, recording = choose_workload(workload, prompts, n, seed)
+    batch, recording = choose_workload(workload, prompts, n, seed, max_context, max_pause)
     if engines:
         pool = f"{len(engines)} engines, measured"
         settings = options.engine_options(engine_option)

@@ -79,6 +79,10 @@ TensorParallel = Annotated[int, typer.Option("--tp", min=1, help="GPUs for each 
 MemoryShare = Annotated[float, typer.Option(min=0.05, max=1, help="Of a simulated GPU, for weights and KV cache.")]
 Prompts = Annotated[int | None, typer.Option(min=1, help="In the batch, if not the workload's own number.")]
 Samples = Annotated[int, typer.Option("-n", "--n", min=1, help="Samples for each prompt of a named workload.")]
+MaxContext = Annotated[
+    int | None, typer.Option(min=1, metavar="TOKENS", help="End each episode of a trace before it passes this.")
+]
+MaxPause = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Shorten a trace's pauses to this.")]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the figures there too.")]
 
 

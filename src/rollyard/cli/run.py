@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import re
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,10 +37,30 @@ def run(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end of turn.")] = False,
     routed_experts: Annotated[bool, Option("--routed-experts", help="Record each token's experts.")] = False,
     reward: Annotated[
-        str | None, Option(metavar="NAME|FILE.py:FN", help="gsm8k, math, exact_match, f1 or your own function.")
+        str | None, Option(metavar="NAME|FILE.py:FN", help="gsm8k, math, exact_match, f1, code or your own.")
     ] = None,
     reward_timeout: Annotated[float, Option(metavar="SECONDS", help="For one call of the reward.")] = 30.0,
-    agent: Annotated[str | None, Option(metavar="FILE.py:FN", help="An async function that plays each sample.")] = None,
+    agent: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]FILE.py:FN", help="An async function that plays each sample, or rows of that agent_name."
+        ),
+    ] = None,
+    tools: Annotated[
+        list[Path] | None, Option(metavar="FILE.yaml", help="Tools that the model may call, in our form or verl's.")
+    ] = None,
+    max_turns: Annotated[int | None, Option(help="The most turns that the model takes in a sample.")] = None,
+    max_tool_tokens: Annotated[int | None, Option(help="Cut each tool result to this many.")] = None,
+    tool_format: Annotated[
+        str, Option(metavar="NAME", help="auto, hermes, qwen3_xml, llama, mistral, or tags for <search> and <code>.")
+    ] = "auto",
+    thinking: Annotated[
+        str, Option(metavar="keep|template", help="Keep earlier thinking, or drop it where the template does.")
+    ] = "keep",
+    sandbox: Annotated[
+        str,
+        Option(metavar="local|URL|none", help="For a model's code: bubblewrap, Sandbox Fusion, or your own rights."),
+    ] = "local",
     limit: Annotated[int | None, Option(metavar="ROWS", help="Run only the first rows.")] = None,
     prompt_column: Annotated[str | None, Option(metavar="NAME", help="If it is not recognised.")] = None,
     answer_column: Annotated[str | None, Option(metavar="NAME", help="Likewise; a.b reaches inside one.")] = None,
@@ -76,6 +97,7 @@ def run(
     import uvloop
 
     from rollyard.call import Call
+    from rollyard.episode import Rules
     from rollyard.filerun import FileRun
     from rollyard.prompts import Layout
     from rollyard.types import Sampling
@@ -103,7 +125,8 @@ def run(
     )
     if not (model or engines):
         raise InputError("there is nothing to generate with: pass --model, or --engine with a server's URL")
-    call = Call.of(n, sampling, reward, agent, layout, limit, reward_timeout, None)
+    rules = Rules(max_turns, max_tool_tokens, tool_format.replace("-", "_"), thinking)  # type: ignore[arg-type]
+    call = Call.of(n, sampling, reward, _agents(agent or []), layout, limit, reward_timeout, None, tools, rules)
     yard = AsyncYard(
         engines or (),
         model=model,
@@ -115,14 +138,25 @@ def run(
         stall_s=stall,
         pool_wait_s=pool_wait,
         probe=probe,
+        sandbox=sandbox,
     )
     job = FileRun(
-        prompts, out, "resume" if resume else "overwrite" if overwrite else "new", call, seed is not None, agent, dtype
+        prompts, out, "resume" if resume else "overwrite" if overwrite else "new", call, seed is not None, dtype
     )
     summary = uvloop.run(_until_signal(job, yard))
     print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {job.call.sampling.seed})"]))
     gc.freeze()  # or the interpreter spends a second on its way out, looking for cycles in torch
     raise typer.Exit(1 if summary.errors else 0)
+
+
+def _agents(flags: list[str]) -> dict[str, str]:
+    agents: dict[str, str] = {}
+    for flag in flags:
+        named = re.fullmatch(r"([\w.\-]+)=(.+)", flag)
+        name, spec = named.groups() if named and not Path(flag.rpartition(":")[0]).exists() else ("default", flag)
+        if agents.setdefault(name, spec) != spec:
+            raise InputError(f"there are two agents for {name!r}: write --agent NAME=FILE.py:FN for each agent_name")
+    return agents
 
 
 def _import_numpy_without_threads() -> None:

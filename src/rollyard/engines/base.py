@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rollyard.errors import RollyardError
 from rollyard.seeds import mix
-from rollyard.types import NO_TOKENS, Sampling, Tokens
+from rollyard.types import NO_TOKENS, Image, Sampling, Tokens
 
 
 class Refused(RollyardError):
@@ -38,6 +38,7 @@ class Request:
     sample_seed: int
     response: Tokens = field(default_factory=NO_TOKENS.view)  # what has followed the prompt so far
     cache_salt: str | None = None  # requests with different salts share no cache
+    images: Sequence[Image] = ()  # placed within the prompt and the response together
 
     @property
     def seed(self) -> int:
@@ -47,6 +48,14 @@ class Request:
     @property
     def token_ids(self) -> list[int]:
         return [*self.prompt.tolist(), *self.response.tolist()]
+
+    @property
+    def marked_ids(self) -> list[int]:
+        """With one token for each image, for an engine that expands them itself."""
+        ids = self.token_ids
+        for image in reversed(self.images):
+            ids[image.start : image.end] = [image.mark]
+        return ids
 
 
 class Output:
@@ -94,6 +103,8 @@ class Info:
     logprobs_remedy: str = "make the engine return logprobs after temperature scaling"
     experts_remedy: str = "this engine does not return them"
     cached_remedy: str = "this engine does not count them"
+    takes_images: bool = False
+    images_remedy: str = "use an engine and a model that do"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -242,6 +242,8 @@ class HttpEngine(Engine):
     async def _ask_to_abort(self, request_id: str) -> None: ...
 
     def _context(self, request: Request) -> msgspec.Raw:
+        if request.images:
+            return msgspec.Raw(_encode(request.marked_ids))
         if request.prompt is not self._prompt:  # a group's samples start one after another
             self._prompt, self._prompt_json = request.prompt, _encode(request.prompt.tolist())
         if not len(request.response):

@@ -43,7 +43,7 @@ class SglangEngine(Engine):
     async def generate(self, request: Request, out: Output) -> None:
         from sglang.srt.managers.io_struct import GenerateReqInput
 
-        call = GenerateReqInput(input_ids=request.token_ids, **self._dialect.body(request))
+        call = GenerateReqInput(input_ids=request.marked_ids, **self._dialect.body(request))
         self._open.add(request.id)
         try:
             async with contextlib.aclosing(self._engine.tokenizer_manager.generate_request(call, None)) as events:

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rollyard.chat.images import data_url
 from rollyard.engines.base import Failed, Finding, Info, Output, Refused, Request, check_version
 from rollyard.engines.http import error_for
-from rollyard.engines.wire import StreamError, WeightSpan, sampling_fields
+from rollyard.engines.wire import StreamError, WeightSpan, check_expansion, sampling_fields
 
 log = logging.getLogger("rollyard")
 VERSIONS = ("1.0", "1.0")
@@ -22,6 +23,7 @@ class _Finish(msgspec.Struct, gc=False):
 
 
 class _Meta(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
     output_token_logprobs: list[tuple[float, int, str | None]] | None = None
     output_token_sampling_logprobs: list[float] | None = None
@@ -82,6 +84,7 @@ class Dialect:
             findings=findings,
             logprobs_remedy="start it without SGLANG_RETURN_ORIGINAL_LOGPROB",
             experts_remedy="start it with --enable-return-routed-experts",
+            takes_images=model.get("has_image_understanding") is not False,
         )
 
     def body(self, request: Request) -> dict[str, Any]:
@@ -100,6 +103,8 @@ class Dialect:
         if self._seeds:
             params["sampling_seed"] = request.seed
         body = {"rid": request.id, "sampling_params": params, "stream": True, "return_logprob": True}
+        if request.images:
+            body["image_data"] = [data_url(image.png) for image in request.images]
         if request.cache_salt:
             body["cache_salt"] = request.cache_salt
         if sampling.routed_experts and self._server.get("enable_return_routed_experts", True):
@@ -116,6 +121,8 @@ class Dialect:
         if chunk.error:
             raise error_for(chunk.error.code or 400, f"reported an error: {chunk.error.message}")
         meta, have = chunk.meta_info, len(out.tokens)
+        if request.images:
+            check_expansion(request, count=meta.prompt_tokens or None)
         if entries := meta.output_token_logprobs:
             known = have - (chunk.first or 0)
             if known < 0:

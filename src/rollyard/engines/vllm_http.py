@@ -9,12 +9,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rollyard.chat.images import data_url
 from rollyard.engines.base import Failed, Finding, Info, Load, Output, Refused, Request, Unavailable, check_version
 from rollyard.engines.http import Connection, HttpEngine, WrongRoute, error_for, total
 from rollyard.engines.vllm_wire import CPU_STEP_TOKENS, VERSIONS, Params, finish
-from rollyard.engines.wire import StreamError, WeightSpan
+from rollyard.engines.wire import StreamError, WeightSpan, check_expansion
 
 TOKEN_ROUTE, TEXT_ROUTE = "/inference/v1/generate", "/v1/completions"
+_IMAGES_REMEDY = "start it with --enable-scale-out"
 _USAGE = {"include_usage": True}
 
 
@@ -41,20 +43,24 @@ class _Details(msgspec.Struct, gc=False):
 
 
 class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    prompt_token_ids: list[int] | None = None
     error: StreamError | None = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-def _read(events: list[bytes], out: Output) -> None:
+def _read(events: list[bytes], request: Request, out: Output) -> None:
     for chunk in map(_decode, events):
+        if request.images:
+            check_expansion(request, chunk.prompt_token_ids, chunk.usage.prompt_tokens if chunk.usage else None)
         for choice in chunk.choices or ():
             if tokens := choice.token_ids:
                 found = choice.logprobs or _Logprobs()
@@ -126,6 +132,8 @@ class VllmServer(HttpEngine):
             logprobs_remedy="start it with --logprobs-mode processed_logprobs",
             experts_remedy="start it with --enable-scale-out --enable-return-routed-experts",
             cached_remedy="start it with --enable-prompt-tokens-details",
+            takes_images=self._route == TOKEN_ROUTE,
+            images_remedy=_IMAGES_REMEDY,
         )
 
     async def _has_token_route(self) -> bool:
@@ -157,9 +165,14 @@ class VllmServer(HttpEngine):
         if route == TOKEN_ROUTE:
             params = params | {"detokenize": bool(request.sampling.stop)}
             body |= {"token_ids": self._context(request), "sampling_params": params}
+            if request.images:
+                parts = [{"type": "image_url", "url": data_url(image.png)} for image in request.images]
+                body |= {"content_parts": parts, "return_token_ids": True}
+        elif request.images:
+            raise Refused(f"takes no images: {_IMAGES_REMEDY}")
         else:
             body |= {"prompt": self._context(request), "return_token_ids": True, "add_special_tokens": False, **params}
-        return self.connection.stream(route, body, lambda events: _read(events, out))
+        return self.connection.stream(route, body, lambda events: _read(events, request, out))
 
     async def _ask_to_abort(self, request_id: str) -> None:
         if self._route == TOKEN_ROUTE:

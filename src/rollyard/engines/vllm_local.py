@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rollyard.chat.images import from_png
 from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request, Unavailable, check_version
 from rollyard.engines.vllm_wire import VERSIONS, Params, finish
+from rollyard.engines.wire import check_expansion
 from rollyard.errors import RollyardError, SetupError, describe, require
 
 
@@ -51,6 +53,7 @@ class VllmEngine(Engine):
             findings=check_version("vLLM", version, *VERSIONS) + self._params.findings(),
             logprobs_remedy="leave out the option logprobs_mode",
             experts_remedy="pass --engine-option enable_return_routed_experts=true",
+            takes_images=config.model_config.is_multimodal_model,
         )
 
     async def generate(self, request: Request, out: Output) -> None:
@@ -61,8 +64,14 @@ class VllmEngine(Engine):
         prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
         self._open += 1
         try:
+            fields = self._params.open(request)
+            if request.images:
+                marked: dict[str, Any] = {"prompt_token_ids": request.marked_ids, "cache_salt": request.cache_salt}
+                marked["multi_modal_data"] = {"image": [from_png(image.png) for image in request.images]}
+                (prompt,) = await self._llm.renderer.render_cmpl_async([marked])
+                check_expansion(request, list(prompt["prompt_token_ids"]))
             params = SamplingParams(
-                **self._params.open(request),
+                **fields,
                 detokenize=bool(request.sampling.stop),
                 output_kind=RequestOutputKind.DELTA,
             )

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from rollyard.engines.base import Refused, Request
 from rollyard.types import Sampling
 
 
@@ -15,6 +16,16 @@ class WeightSpan(msgspec.Struct, gc=False):
 class StreamError(msgspec.Struct, gc=False):
     message: str = ""
     code: int | None = None
+
+
+def check_expansion(request: Request, ids: list[int] | None = None, count: int | None = None) -> None:
+    """An engine expands each image's mark itself. Unless it gets our tokens, its logprobs are for another context."""
+    ours = len(request.prompt) + len(request.response)
+    if count not in (None, ours) or (ids is not None and ids != request.token_ids):
+        raise Refused(
+            f"made other tokens of the images and their context ({count or len(ids or ())}, and ours are {ours}): "
+            "give it the same image processor settings as --model has"
+        )
 
 
 def sampling_fields(sampling: Sampling) -> dict[str, Any]:

@@ -1,24 +1,29 @@
-"""One sample as an agent sees it. Ids only ever get appended, so each token's context is the one the engine had."""
+"""One sample as an agent sees it."""
 
 import asyncio
 import bisect
+import contextlib
 import itertools
 import numbers
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from rollyard.chat import Chat
-from rollyard.chat.messages import clean_messages
+from rollyard.chat.chat import Encoded
+from rollyard.chat.messages import clean_messages, image_content, join_contents
+from rollyard.episode.context import Context
+from rollyard.episode.stage import Stage
 from rollyard.episode.transcript import Transcript
-from rollyard.errors import InputError, OutOfTokens, RollyardError, describe
-from rollyard.fleet import Fleet, Order, Reply
+from rollyard.errors import InputError, OutOfTokens, RollyardError, ServiceError, describe
+from rollyard.fleet import Order, Reply
 from rollyard.prompts.layout import plain
-from rollyard.rewards.values import read_score
+from rollyard.rewards.values import Score, read_score
 from rollyard.seeds import digest, mix
-from rollyard.types import Finish, Message, Prompt, Sample, Sampling, Tokens, Turn, as_tokens
+from rollyard.tools.base import Tool
+from rollyard.types import Finish, Message, Prompt, Sample, Sampling, ToolCall, ToolUse, Turn, as_tokens
 
 Agent = Callable[["Episode"], Awaitable[Any]]
 _ids = itertools.count()
@@ -29,23 +34,17 @@ class Halted(BaseException):
 
 
 class Episode:
-    """rollyard makes one for each sample, and hands it to the agent."""
+    """rollyard makes one for each sample, and hands it to the agent. `state` is for its agent's and tools' own use."""
 
-    def __init__(
-        self, fleet: Fleet, chat: Chat | None, prompt: Prompt, sample: int, group: int, saved: dict[int, Reply] | None
-    ) -> None:
-        self._fleet, self._chat, self._prompt, self._saved = fleet, chat, prompt, saved
-        self._sample = sample
+    def __init__(self, stage: Stage, prompt: Prompt, sample: int, group: int, saved: dict[int, Reply] | None) -> None:
+        self.state: dict[Any, Any] = {}
+        self._stage, self._prompt, self._sample, self._saved = stage, prompt, sample, saved
+        self._context = Context(stage, prompt, group)
         self._metadata: dict[str, Any] | None = None
-        self._transcripts = [Transcript(prompt.token_ids, group)]
-        self._left = prompt.sampling.max_tokens
         self._finish: Finish = "stop"
         self._id, self._single = next(_ids), False
         self._busy: asyncio.Task[Any] | None = None
-        self._over = False
-        self._opening = prompt.messages
-        self._history: list[Message | Reply] = []
-        self._unsent: list[Message] = []
+        self._over = self._cut = False
         self._asked: list[tuple[Transcript, int, Sampling, Reply]] = []
 
     @property
@@ -69,156 +68,189 @@ class Episode:
 
     @property
     def messages(self) -> list[Message]:
-        """The present context as a chat. A prompt of raw text is its first message."""
-        return self._messages()
-
-    def _messages(self) -> list[Message]:
-        text = self._prompt.text
-        opening = self._opening or ([] if text is None else [{"role": "user", "content": text}])
-        said = [
-            {"role": "assistant", "content": self._text(item)} if isinstance(item, Reply) else item
-            for item in self._history
-        ]
-        return plain([*opening, *said])  # type: ignore[no-any-return]
+        """A copy of the present context as a chat. A prompt of raw text is its first message."""
+        return plain(self._context.now.messages)  # type: ignore[no-any-return]
 
     @property
     def tokens_left(self) -> int:
         """What is left of the sample's budget, or of the engines' context if that is less."""
-        transcript, context = self._transcripts[-1], self._fleet.pool.context_tokens
-        return max(min(self._left, context - len(transcript.prompt) - len(transcript)), 0) if context else self._left
+        return self._context.room
 
     async def generate(self, **changes: Any) -> Turn:
         """The model's next turn. Any field of `Sampling` can be given, for this turn only."""
-        sampling = self._prompt.sampling.replace(**changes)
+        sampling, chat = self._prompt.sampling.replace(**changes), self._stage.chat
+        parser = self._stage.parser(self._prompt)
+        if parser.tags:
+            sampling = sampling.replace(stop=[*sampling.stop, *(f"</{tag}>" for tag in parser.tags)])
         if changes:
-            await self._fleet.pool.vet(sampling)
+            await self._stage.fleet.pool.vet(sampling)
         reply = await self._turn(sampling)
-        tokens, logprobs = np.frombuffer(reply.tokens, np.int32), np.frombuffer(reply.logprobs, np.float32)
-        return Turn(
-            tokens.tolist(), logprobs.tolist(), self._text(reply), "stop" if reply.finish == "stop" else "length"
-        )
+        tokens = np.frombuffer(reply.tokens, np.int32).tolist()
+        text = chat.decode(tokens) if chat else None
+        message: Message = {"role": "assistant", "content": text}
+        calls: list[ToolCall] = []
+        if chat and text is not None:
+            # Some formats mark a call with a special token.
+            body = tokens[:-1] if tokens and tokens[-1] in chat.special else tokens
+            marked = text if chat.special.isdisjoint(body) else chat.decode(body, special=True)
+            content, calls = parser.parse(marked, len(self._asked))
+            if self._prompt.tools and (whole := [call.to_dict() for call in calls if not call.error]):
+                message |= {"content": content, "tool_calls": whole}
+        self._context.said(message, calls)
+        logprobs = np.frombuffer(reply.logprobs, np.float32).tolist()
+        return Turn(tokens, logprobs, text, "stop" if reply.finish == "stop" else "length", calls)
+
+    async def call_tools(self, calls: Sequence[ToolCall]) -> list[ToolUse]:
+        """Run these calls together, and add their results in this order. A service that fails raises `ServiceError`."""
+        self._check_idle()
+        self._check_turns()
+        context, offered, toolbox = self._context, self._prompt.offered, self._stage.toolbox
+        with self._working():
+            runs = [toolbox.run(call, offered, self) for call in calls]
+            outcomes = [await runs[0]] if len(runs) == 1 else await asyncio.gather(*runs)
+            if any(outcome.result.images for outcome in outcomes):
+                await context.measure([png for outcome in outcomes for png in outcome.result.images])
+        uses, messages = [], []
+        for call, (kind, result, event) in zip(calls, outcomes, strict=True):
+            text = result.text if kind == "failed" else context.shortened(result.text)
+            self._cut |= (cut := result.cut or text != result.text)
+            facts = "cut" if cut and kind == "ok" else kind, event.end - event.start, result.reward, result.info
+            uses.append(ToolUse(len(self._asked) - 1, call.id, call.name, call.arguments, text, *facts))
+            context.now.events.append(event)
+            content = join_contents([*map(image_content, result.images), text])
+            messages.append({"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content})
+        context.now.tool_calls += uses
+        if failed := next((use for use in uses if use.outcome == "failed"), None):
+            raise ServiceError(failed.result)
+        tags = {tag.tool: tag.result for tag in self._stage.parser(self._prompt).tags.values()}
+        for message in messages:
+            if message["name"] in tags and len(context.now):
+                context.append_inline(tags[message["name"]], message)
+            else:
+                context.append_messages([message])
+        return uses
 
     def append_tokens(self, ids: Sequence[int]) -> None:
         """Add tokens that the model did not sample. What exceeds the budget is cut, and the sample is truncated."""
         self._check_idle()
-        self._send_messages()
-        self._append(as_tokens(ids))
+        self._context.append(Encoded(as_tokens(ids)))
 
     def append_messages(self, messages: Sequence[Message]) -> None:
         """Add messages as the model's template would write them after its last turn."""
         self._check_idle()
-        chat, cleaned = self._need_chat("append_messages"), clean_messages(messages)
-        if len(self._transcripts[-1]) == 0:
-            self._restart(chat, self.messages + cleaned)
-        else:
-            self._unsent += cleaned  # they go through the template together, as it may join them
-            self._history += cleaned
+        self._context.chat("append_messages")
+        self._context.append_messages(clean_messages(messages))
 
-    def reset(self, messages: Sequence[Message]) -> None:
-        """Go on from a rewritten context, in a new segment."""
+    def reset(self, messages: Sequence[Message] | Sequence[int]) -> None:
+        """Go on from a rewritten context, of messages or of token ids, in a new segment."""
         self._check_idle()
-        self._restart(self._need_chat("reset"), clean_messages(messages))
-
-    def _restart(self, chat: Chat, messages: list[Message]) -> None:
-        if not messages:
-            raise InputError("a context needs at least one message")
-        transcript = Transcript(chat.encode(chat.render(messages, self._prompt.tools)))
-        if len(self._transcripts[-1]) == 0:
-            self._transcripts.pop()
-        self._transcripts.append(transcript)
-        self._opening, self._history, self._unsent = messages, [], []
-
-    def _need_chat(self, method: str) -> Chat:
-        if self._chat is None:
-            raise InputError(f"episode.{method} needs a tokenizer: pass --model")
-        return self._chat
+        if len(messages) and isinstance(messages[0], numbers.Integral):
+            self._context.begin_segment(Encoded(as_tokens(messages)), [])
+        else:
+            self._context.restart(clean_messages(messages))
 
     def _check_idle(self) -> None:
         if self._busy or self._over:
             raise InputError("an episode does one thing at a time, until its agent returns: await each generate()")
 
-    def _text(self, reply: Reply) -> str | None:
-        return self._chat.decode(np.frombuffer(reply.tokens, np.int32).tolist()) if self._chat else None
+    def _check_turns(self) -> None:
+        if len(self._asked) == self._stage.rules.max_turns:
+            self._finish = "max_turns"
+            raise OutOfTokens
 
-    def _append(self, tokens: Tokens) -> None:
-        if len(tokens) > self.tokens_left:
-            tokens, self._finish = tokens[: self.tokens_left], "length"
-        self._transcripts[-1].add_given(tokens)
-        self._left -= len(tokens)
-
-    def _send_messages(self) -> None:
-        if self._unsent and self._chat:
-            messages, self._unsent = self._unsent, []
-            self._append(self._chat.after_turn(int(self._transcripts[-1].response[-1]), messages))
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        self._busy = asyncio.current_task()
+        try:
+            yield
+        finally:
+            self._busy = None
 
     async def _turn(self, sampling: Sampling) -> Reply:
         self._check_idle()
-        self._send_messages()
-        transcript, budget = self._transcripts[-1], self.tokens_left
-        most = min(sampling.max_tokens, budget)
-        if not most:
+        self._check_turns()
+        context, chat = self._context, self._stage.chat
+        context.flush(going_on=True)
+        transcript, budget = context.now, context.room
+        if not budget:
             self._finish = "length"
             raise OutOfTokens
         # The 0 is the epoch.
-        seed = mix(sampling.seed or 0, transcript.digest, 0, self.row, self._sample, len(self._transcripts))
-        context = transcript.digest, transcript.prompt, transcript.response
-        order = Order(self._id, *context, sampling, most, seed, budget, self._single)
+        seed = mix(sampling.seed or 0, transcript.digest, 0, self.row, self._sample, len(context.transcripts))
+        tokens, most = (transcript.prompt, transcript.response), min(sampling.max_tokens, budget)
+        order = Order(
+            self._id, transcript.digest, *tokens, sampling, most, seed, budget, self._single, transcript.images
+        )
         if self._saved:
             order.begun = self._saved.pop(_key(transcript, len(transcript), sampling), None)
         if order.begun is not None and order.begun.finish in ("stop", "length"):
             reply = order.begun
         else:
-            self._busy = asyncio.current_task()
-            try:
-                reply = await self._fleet.generate(order)
-            finally:
-                self._busy = None
-        if sampling.stop and len(reply.events) > 1 and self._chat:
-            _cut_at_stop(reply, sampling.stop, self._chat)
+            with self._working():
+                reply = await self._stage.fleet.generate(order)
+        if sampling.stop and len(reply.events) > 1 and chat:
+            _cut_at_stop(reply, sampling.stop, chat)
         self._asked.append((transcript, len(transcript), sampling, reply))
         transcript.add_turn(reply)
-        self._left -= len(reply)
-        self._history.append(reply)
+        context.left -= len(reply)
         if reply.finish == "halted":
             raise Halted(reply.error)
         if reply.finish == "error":
             raise RollyardError(reply.error)
+        if transcript.images and chat and chat.vision.reserved & set(np.frombuffer(reply.tokens, np.int32).tolist()):
+            raise RollyardError("the model sampled an image's token, with which no forward pass would take the sample")
         self._finish = reply.finish
         return reply
 
     async def _play(self, agent: Agent | None) -> Sample:
+        begun: dict[Tool, str] = {}
         reward = info = error = None
         complete = False
         try:
-            await self._fleet.pool.vet(self._prompt.sampling)
+            try:
+                reward, info = await self._act(agent, begun)
+                complete = True
+            finally:
+                self._leave(complete)
+                if begun and (rewards := await self._stage.toolbox.end(begun, self, complete)):
+                    info = {"tool_rewards": rewards} | (info or {})
+        except (Exception, SystemExit) as fault:
+            if not complete and isinstance(fault.__context__, Halted | asyncio.CancelledError):
+                raise fault.__context__ from None
+            error = describe(fault) if isinstance(fault, RollyardError) else f"the agent failed with {describe(fault)}"
+        return self._result(error, reward, info)
+
+    async def _act(self, agent: Agent | None, begun: dict[Tool, str]) -> Score:
+        await self._stage.fleet.pool.vet(self._prompt.sampling)
+        try:
             if agent is None:
                 self._single = True
                 await self._turn(self._prompt.sampling)
-            else:
-                result = await agent(self)
-                self._send_messages()
-                if isinstance(result, numbers.Number | dict) or hasattr(result, "item"):
-                    reward, info = read_score(result)
-            complete = True
+                return None, None
+            await self._stage.toolbox.begin(self._prompt.offered, self, begun)
+            result = await agent(self)
         except OutOfTokens:
-            complete = True
-        except (Exception, SystemExit) as fault:
-            error = describe(fault) if isinstance(fault, RollyardError) else f"the agent failed with {describe(fault)}"
-        finally:
-            self._over = True
-            if self._busy:  # a turn that the agent began in another task, and did not wait for
-                self._busy.cancel()
-                self._busy.add_done_callback(lambda _: self._fleet.close_sample(self._id, False))
-            else:
-                self._fleet.close_sample(self._id, complete)
-        return self._result(error, reward, info)
+            result = None
+        self._context.flush(going_on=False)
+        scored = isinstance(result, numbers.Number | dict) or hasattr(result, "item")
+        return read_score(result) if scored else (None, None)
+
+    def _leave(self, complete: bool) -> None:
+        self._over, fleet = True, self._stage.fleet
+        if self._busy:  # a turn that the agent began in another task, and did not wait for
+            self._busy.cancel()
+            self._busy.add_done_callback(lambda _: fleet.close_sample(self._id, False))
+        else:
+            fleet.close_sample(self._id, complete)
 
     def _result(self, error: str | None, reward: float | None = None, info: dict[str, Any] | None = None) -> Sample:
-        segments = [transcript.segment(self._chat) for transcript in self._transcripts]
+        segments = [transcript.segment(self._stage.chat, self._single) for transcript in self._context.transcripts]
         metadata = self._prompt.metadata if self._metadata is None else self._metadata
         if error:
             return Sample(self.row, self._sample, segments, "error", metadata, error=f"row {self.row}: {error}")
-        return Sample(self.row, self._sample, segments, self._finish, metadata, reward, info)
+        finish = "length" if self._context.overflowed else self._finish
+        finish = "tool_output" if finish == "stop" and self._cut else finish
+        return Sample(self.row, self._sample, segments, finish, metadata, reward, info)
 
     def _progress(self) -> dict[int, Reply]:
         """The turns so far, for an episode that later asks for the same ones to go on from."""
@@ -227,9 +259,9 @@ class Episode:
 
 
 def _key(transcript: Transcript, position: int, sampling: Sampling) -> int:
-    return mix(
-        transcript.digest, digest(transcript.response[:position].tobytes()), digest(msgspec.json.encode(sampling))
-    )
+    seen = (image.digest for image in transcript.images if image.start < len(transcript.prompt) + position)
+    response, settings = transcript.response[:position].tobytes(), msgspec.json.encode(sampling)
+    return mix(transcript.digest, digest(response), digest(settings), *seen)
 
 
 def _cut_at_stop(reply: Reply, stops: Sequence[str], chat: Chat) -> None:

@@ -1,63 +1,91 @@
-"""The tokens of one segment, in growing arrays that always have the same length."""
+"""One segment as it grows. Adding to it never costs more for what it already holds."""
 
+from collections.abc import Sequence
+
+import msgspec
 import numpy as np
 
 from rollyard.chat import Chat
+from rollyard.chat.messages import without_images
 from rollyard.fleet import Reply
 from rollyard.seeds import digest
-from rollyard.types import NO_TOKENS, Event, Segment, Tokens
+from rollyard.types import NO_TOKENS, Event, Image, Message, Segment, Tokens, ToolUse, keyed
+
+
+def context_digest(tokens: Tokens, images: Sequence[Image]) -> int:
+    return digest(keyed(tokens, images).tobytes())
 
 
 class Transcript:
-    __slots__ = ("_events", "_experts", "_ids", "_logprobs", "_mask", "_versions", "digest", "prompt", "turns")
-
-    def __init__(self, prompt: Tokens, known_digest: int | None = None) -> None:
-        self.prompt = prompt
-        self.digest = digest(prompt.tobytes()) if known_digest is None else known_digest
+    def __init__(
+        self, prompt: Tokens, images: Sequence[Image], messages: list[Message], known_digest: int | None = None
+    ) -> None:
+        self.prompt, self.images, self.messages = prompt, images, messages
+        self.digest = context_digest(prompt, images) if known_digest is None else known_digest
         self.turns = 0
-        self._ids, self._mask, self._logprobs, self._versions = bytearray(), bytearray(), bytearray(), bytearray()
-        self._events: list[Event] = []
-        self._experts: np.ndarray | None = None
+        self.events: list[Event] = []
+        self.tool_calls: list[ToolUse] = []
+        self._ids, self._mask, self._logprobs, self._versions = NO_TOKENS, bytearray(), bytearray(), bytearray()
+        self._experts: list[np.ndarray] = []
+        self._routed = 0
 
     def __len__(self) -> int:
         return len(self._mask)
 
     @property
     def response(self) -> Tokens:
-        return np.frombuffer(bytes(self._ids), np.int32) if self._ids else NO_TOKENS
+        """A view, whose tokens never change."""
+        return self._ids[: len(self._mask)]
 
     def add_turn(self, reply: Reply) -> None:
-        self._ids += reply.tokens
-        self._mask += b"\1" * len(reply)
-        self._logprobs += reply.logprobs
-        self._versions += reply.versions
-        self._events += reply.events
+        self._extend(np.frombuffer(reply.tokens, np.int32), b"\1", reply.logprobs, reply.versions)
+        self.events += reply.events
         self.turns += len(reply) > 0
         if reply.routed_experts:
             experts = np.frombuffer(reply.routed_experts, np.int16).reshape(-1, *reply.experts_shape)
             # A later turn may compute the context again and route it a little differently; the first routing counts.
-            known = experts[:0] if self._experts is None else self._experts
-            self._experts = np.concatenate([known, experts[len(known) :]])
+            self._experts.append(experts[self._routed :].copy())
+            self._routed = max(self._routed, len(experts))
 
-    def add_given(self, tokens: Tokens) -> None:
-        self._ids += tokens.tobytes()
-        self._mask += bytes(len(tokens))
-        self._logprobs += bytes(4 * len(tokens))
-        self._versions += b"\xff" * (4 * len(tokens))
+    def add_given(self, tokens: Tokens, images: Sequence[Image] = ()) -> None:
+        """The images are placed within these tokens."""
+        if images:
+            at = len(self.prompt) + len(self)
+            moved = (msgspec.structs.replace(image, start=at + image.start, end=at + image.end) for image in images)
+            self.images = (*self.images, *moved)
+        self._extend(tokens, b"\0", bytes(4 * len(tokens)), b"\xff" * (4 * len(tokens)))
 
-    def segment(self, chat: Chat | None) -> Segment:
-        ids, experts = np.frombuffer(self._ids, np.int32), self._experts
-        if experts is not None:
+    def _extend(self, tokens: Tokens, mask: bytes, logprobs: bytes, versions: bytes) -> None:
+        start, end = len(self), len(self) + len(tokens)
+        if end > len(self._ids):
+            self._ids = np.concatenate([self._ids[:start], tokens, np.empty(start, np.int32)])
+        elif end > start:
+            self._ids[start:end] = tokens
+        self._mask += mask * len(tokens)
+        self._logprobs += logprobs
+        self._versions += versions
+
+    def segment(self, chat: Chat | None, single: bool) -> Segment:
+        """With `single`, the response is one turn, which has no message yet."""
+        ids, experts = self.response if len(self) == len(self._ids) else self.response.copy(), None
+        if self._experts:
             size = len(self.prompt) + len(ids)
-            experts = np.pad(experts[:size], ((0, max(size - len(experts), 0)), (0, 0), (0, 0)), constant_values=-1)
+            experts = np.concatenate(self._experts)[:size]
+            experts = np.pad(experts, ((0, size - len(experts)), (0, 0), (0, 0)), constant_values=-1)
+        text = chat.decode(ids.tolist()) if chat else None
+        if single and len(ids):
+            self.messages.append({"role": "assistant", "content": text})
         return Segment(
             self.prompt,
             ids,
             np.frombuffer(self._mask, np.int8),
             np.frombuffer(self._logprobs, np.float32),
             np.frombuffer(self._versions, np.int32),
-            chat.decode(ids.tolist()) if chat else None,
+            text,
             self.turns,
             experts,
-            self._events,
+            self.events,
+            without_images(self.messages) if chat else None,
+            self.tool_calls,
+            [image.png for image in self.images],
         )

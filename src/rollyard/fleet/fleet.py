@@ -18,7 +18,7 @@ from rollyard.fleet.orders import Order, Reply
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Leg, Replica
 from rollyard.schedule import Policy, Ticket
-from rollyard.types import Event
+from rollyard.types import Event, keyed
 
 ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
 FAILURES_TO_GO_DOWN = 3
@@ -55,10 +55,11 @@ class Fleet:
         movable = not (
             sampling.presence_penalty or sampling.frequency_penalty or sampling.stop or sampling.routed_experts
         )
+        prompt = keyed(order.prompt, order.images)
         while len(reply) < order.max_tokens:
             before, queued, out = len(reply), time.time(), Output()
             sizes = len(order.response) + before, order.budget - before
-            ticket = Ticket(order.sample, order.group, order.prompt, *sizes, order.last, movable=movable, avoid=avoid)
+            ticket = Ticket(order.sample, order.group, prompt, *sizes, order.last, movable=movable, avoid=avoid)
             placed = self._dispatcher.submit(ticket)
             try:
                 reply.error = self._halted or await placed or self._halted
@@ -100,6 +101,7 @@ class Fleet:
             response = np.concatenate([response, np.frombuffer(reply.tokens, np.int32)])
         left, context = order.max_tokens - len(reply), len(order.prompt) + len(response)
         request = Request(next(self._ids), order.prompt, order.sampling, left, order.sample_seed, response)
+        request.images = order.images
         start, weights, leg = time.time(), replica.weights, Leg(request.id, out, asyncio.timeout(None))
         self._dispatcher.watch(ticket, replica, leg)
         fault = await self._run(replica, request, leg)
@@ -134,6 +136,8 @@ class Fleet:
         return None
 
     async def _run(self, replica: Replica, request: Request, leg: Leg) -> RollyardError | None:
+        if request.images and not (replica.info and replica.info.takes_images):
+            return Refused(f"takes no images: {(replica.info or self.pool.info).images_remedy}")
         if not replica.legs:
             replica.listen(time.monotonic())
             replica.pulse.idle(time.monotonic())

@@ -1,10 +1,11 @@
 """What passes between an episode and the fleet. It is plain data, so the two can be in different processes."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
-from rollyard.types import Event, Sampling, Tokens
+from rollyard.types import Event, Image, Sampling, Tokens
 
 
 class Reply(msgspec.Struct):
@@ -36,4 +37,5 @@ class Order(msgspec.Struct):
     sample_seed: int
     budget: int  # for the whole sample, this turn included
     last: bool  # whether it is known that no turn follows
+    images: Sequence[Image] = ()
     begun: Reply | None = None

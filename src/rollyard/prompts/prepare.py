@@ -1,13 +1,15 @@
 """Rows to Prompts. Each row gives exactly one, which carries the reason if it cannot run."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from rollyard.chat import Chat
 from rollyard.errors import InputError
 from rollyard.prompts.layout import Layout, Row, Unusable
 from rollyard.prompts.shapes import Fields, columns, recognise
-from rollyard.types import Prompt, Sampling
+from rollyard.types import Image, Prompt, Sampling
 
 TRIAL_ROWS = 100
 MAX_N = 65_536
@@ -17,6 +19,11 @@ def check_n(n: object) -> int:
     if not isinstance(n, int) or isinstance(n, bool) or not 1 <= n <= MAX_N:
         raise InputError(f"n must be a whole number from 1 to {MAX_N}, not {n!r}")
     return n
+
+
+@functools.lru_cache(64)
+def _folder(source: str) -> Path | None:
+    return Path(source).expanduser().parent if source else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +63,7 @@ class Preparer:
             cells = columns(row.value, self.layout)
             # A row that fails keeps what tells it from the others, such as its `custom_id`.
             prompt.metadata = {k: v for k, v in cells.items() if isinstance(v, str | int) and len(str(v)) <= 256}
-            self._fill(prompt, recognise(cells, self.layout))
+            self._fill(prompt, recognise(cells, self.layout, _folder(row.source)))
         except InputError as error:
             place = [row.source, f"row {position}" + (f" (line {row.line})" if row.line else "")]
             prompt.error = f"{', '.join(filter(None, place))}: {error}"
@@ -73,23 +80,27 @@ class Preparer:
         if not self.tokenize:
             return
         chat, limit = self.chat, self.context_tokens
+        images: tuple[Image, ...] = ()
         if fields.token_ids is not None:
             tokens = fields.token_ids
         elif chat is None:
             raise Unusable("it is text, which needs a tokenizer: pass --model, or give the column prompt_token_ids")
         else:
-            if fields.is_question and chat.has_template:
+            told_of_tools = prompt.offered and prompt.tools and prompt.text and self.layout.chat is None
+            if (fields.is_question or told_of_tools) and chat.has_template:
                 prompt.text, prompt.messages = None, [{"role": "user", "content": fields.text}]
             if prompt.messages and not chat.has_template:
                 raise Unusable(f"it is a chat, and {chat.name} has no chat template: pass --chat-template FILE")
-            text = chat.render(prompt.messages, prompt.tools) if prompt.messages else prompt.text or ""
+            text = prompt.text or ""
+            if prompt.messages:
+                text = chat.template.render(prompt.messages, prompt.tools, announce=bool(prompt.offered))
             if limit and chat.surely_longer(text, limit):
                 raise InputError(
                     f"its prompt, of {len(text)} characters, is too long for the context of {limit} tokens"
                 )
-            tokens = chat.encode(text, as_start=not prompt.messages)
+            tokens, images = chat.with_images(chat.encode(text, as_start=not prompt.messages), prompt.messages or [])
         if not len(tokens):
             raise InputError("its prompt has no tokens")
         if limit and len(tokens) >= limit:
             raise InputError(f"its prompt, of {len(tokens)} tokens, is too long for the context of {limit} tokens")
-        prompt.token_ids = tokens
+        prompt.token_ids, prompt.images = tokens, images

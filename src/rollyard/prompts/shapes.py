@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rollyard.chat.messages import clean_messages, without_nulls
+from rollyard.chat.images import to_png
+from rollyard.chat.messages import clean_messages, place_images, without_nulls
 from rollyard.errors import InputError
 from rollyard.prompts.layout import (
     ANSWER_COLUMNS,
@@ -21,9 +23,9 @@ from rollyard.prompts.layout import (
 )
 from rollyard.types import Message, Sampling, Tokens, as_tokens
 
-_MEDIA = ("images", "image", "videos", "audios")
-_KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *SAMPLING_COLUMNS, *_MEDIA}
-_KNOWN |= {"data_source", "dataset", "extra_info", "metadata", "tools", "custom_id"}
+_IMAGES, _OTHER_MEDIA = ("images", "image"), ("videos", "audios")
+_KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *SAMPLING_COLUMNS, *_IMAGES, *_OTHER_MEDIA}
+_KNOWN |= {"data_source", "dataset", "extra_info", "metadata", "tools", "custom_id", "agent_name"}
 _QUESTIONS = ("question", "problem")  # something to ask, where a `prompt` is something to continue
 _ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
 # To ignore one of these would give other samples than the row asks for.
@@ -62,22 +64,24 @@ def columns(value: Any, layout: Layout) -> dict[str, Any]:
     return row
 
 
-def recognise(row: dict[str, Any], layout: Layout) -> Fields:
+def recognise(row: dict[str, Any], layout: Layout, folder: Path | None = None) -> Fields:
+    """An image's path starts at `folder`."""
     column = _prompt_column(row, layout)
-    prompt, fields = row[column], Fields({name: row[name] for name in row if name != column})
-    if media := next((kind for kind in _MEDIA if row.get(kind)), None):
-        raise InputError(f"it has {media}, and only text is supported")
+    prompt, fields = row[column], Fields({name: row[name] for name in row if name not in (column, *_IMAGES)})
+    if media := next((kind for kind in _OTHER_MEDIA if row.get(kind)), None):
+        raise InputError(f"it has {media}, and only text and images are supported")
     tools = row.get("tools")
     if column == "body":
         prompt, tools = prompt.get("messages") or prompt.get("prompt"), prompt.get("tools")
         fields.sampling = _openai_settings(row["body"])
     for name in SAMPLING_COLUMNS:
-        if (settings := _unquoted(row.get(name))) is not None:
+        if (settings := unquoted(row.get(name))) is not None:
             if not isinstance(settings, dict):
                 raise InputError(f"its {name!r} must be an object of sampling settings")
             fields.sampling |= _given(settings)
-    _read_prompt(fields, prompt, column, layout)
-    if isinstance(tools := _unquoted(tools), list):  # open-instruct's are names, which no template takes
+    _read_prompt(fields, prompt, column, layout, folder)
+    _read_images(fields, row, folder)
+    if isinstance(tools := unquoted(tools), list):  # open-instruct's are names, which no template takes
         fields.tools = [without_nulls(tool) for tool in tools if isinstance(tool, dict)] or None
     fields.answer = _answer(row, column, layout)
     extra = row.get("metadata")
@@ -98,13 +102,13 @@ def _prompt_column(row: dict[str, Any], layout: Layout) -> str:
     return next((name for name in present if row[name] is not None), present[0])
 
 
-def _read_prompt(fields: Fields, prompt: Any, column: str, layout: Layout) -> None:
+def _read_prompt(fields: Fields, prompt: Any, column: str, layout: Layout, folder: Path | None) -> None:
     if hasattr(prompt, "tolist") and not isinstance(prompt, np.ndarray):
         prompt = prompt.tolist()
     if prompt is None or (isinstance(prompt, str | list | tuple | np.ndarray) and not len(prompt)):
         raise InputError(f"its {column!r} is empty")
     if column in ("messages", "prompt_token_ids"):
-        prompt = _unquoted(prompt)
+        prompt = unquoted(prompt)
     if isinstance(prompt, str) and column not in ("messages", "prompt_token_ids"):
         if len(prompt) > MAX_ROW_CHARS:
             raise InputError(TOO_LARGE)
@@ -117,14 +121,26 @@ def _read_prompt(fields: Fields, prompt: Any, column: str, layout: Layout) -> No
     elif not isinstance(prompt, list | tuple | np.ndarray) or not len(prompt):
         raise InputError(f"its {column!r} is neither text, a list of messages nor a list of token ids")
     elif column == "messages" or isinstance(prompt[0], dict):
-        fields.messages = clean_messages(prompt)
+        fields.messages = clean_messages(prompt, folder)
         if column == "messages" and len(fields.messages) > 1 and fields.messages[-1]["role"] == "assistant":
             fields.messages.pop()  # open-instruct keeps the reference answer there
     else:
         fields.token_ids = as_tokens(prompt)
 
 
-def _unquoted(value: Any) -> Any:
+def _read_images(fields: Fields, row: dict[str, Any], folder: Path | None) -> None:
+    cells = [unquoted(row.get(name)) for name in _IMAGES]
+    given: Any = next((cell for cell in cells if cell and cell == cell), [])  # pandas has NaN for none
+    images = [to_png(image, folder) for image in (given if isinstance(given, list | tuple) else [given])]
+    if images and fields.token_ids is not None:
+        raise InputError("it has images and token ids, and images need a prompt of text or messages")
+    if images and fields.text is not None:
+        fields.text, fields.messages, fields.is_question = None, [{"role": "user", "content": fields.text}], False
+    if fields.messages:
+        place_images(fields.messages, images, needs_marks="data_source" in row)  # verl's rows must have them
+
+
+def unquoted(value: Any) -> Any:
     """A nested value that was stored as a JSON string."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:

@@ -30,7 +30,8 @@ class Summary:
     def __init__(self, seconds: float | None = None, new_tokens: int = 0) -> None:
         self._seconds, self._new_tokens = seconds, new_tokens
         self.samples = self.errors = self._rows = self._truncated = self._asked = self._cached = 0
-        self._reward_sum = 0.0
+        self._reward_sum = self._tool_s = 0.0
+        self._calls: Counter[str] = Counter()
         self._groups: Counter[tuple[int, int]] = Counter()  # by scored samples and those that passed
         self._lengths: Counter[int] = Counter()
         self._faults: dict[str, tuple[str, int]] = {}
@@ -58,7 +59,10 @@ class Summary:
             if last := record:
                 length += record.response_mask.count(1)
                 for event in record.events:
-                    if event.cached_tokens is not None:
+                    if event.kind == "tool":
+                        self._calls[event.outcome] += 1
+                        self._tool_s += event.end - event.start
+                    elif event.cached_tokens is not None:
                         self._asked += event.prompt_tokens
                         self._cached += event.cached_tokens
                 yield record
@@ -73,7 +77,7 @@ class Summary:
                 self._faults[kind] = example, count + 1
         else:
             self._lengths[length] += 1
-            self._truncated += record.finish_reason == "length"
+            self._truncated += record.finish_reason != "stop"
             self._reward_sum += record.reward or 0
 
     def lines(self) -> list[str]:
@@ -93,6 +97,9 @@ class Summary:
             middle, high = _percentile(lengths, 0.5), _percentile(lengths, 0.95)
             rows["length"] = f"mean {mean:,.0f}, median {middle:,}, p95 {high:,}, longest {max(lengths):,} tokens"
             rows["truncated"] = f"{self._truncated:,} ({self._truncated / lengths.total():.1%})"
+        if calls := self._calls.total():
+            wrong, failed = self._calls["error"], self._calls["failed"]
+            rows["tool calls"] = f"{calls:,}, mean {self._tool_s / calls:.2f} s; {wrong:,} wrong, {failed:,} failed"
         rows["cache hits"] = f"{self._cached / self._asked:.1%} of prompt tokens" if self._asked else "not reported"
         rows["errors"] = f"{self.errors:,}"
         faults = [f"  {count:,} like: {example[:400]}" for example, count in self._faults.values()]

@@ -2,6 +2,7 @@
 
 from rollyard.rewards.numeric import gsm8k
 from rollyard.rewards.overlap import exact_match, f1
+from rollyard.rewards.programs import code
 from rollyard.rewards.symbolic import math
 
-__all__ = ["exact_match", "f1", "gsm8k", "math"]
+__all__ = ["code", "exact_match", "f1", "gsm8k", "math"]

@@ -12,6 +12,7 @@ from rollyard import rewards
 from rollyard.errors import InputError, describe, require
 from rollyard.prompts.layout import Unusable
 from rollyard.rewards.processes import CannotMove, Processes
+from rollyard.rewards.programs import Judge
 from rollyard.rewards.signatures import Candidate, Signature
 from rollyard.rewards.threads import Threads, is_self_contained
 from rollyard.rewards.values import Raised, RewardError, TimedOut, read_score
@@ -29,13 +30,14 @@ _SOURCES = (
         "exact_match",
     ),
     (r"(^|[^a-z])math|numina|^aime|/aime|^amc|dapo|deepscaler|geometry3k|olympiad", "math"),
+    (r"^code(_stdio)?$|code_?contests|codeforces|(^|/)(apps|taco)$|livecodebench|mbpp", "code"),
 )
 
 
 class _Function:
     """One reward, and the place where it runs."""
 
-    def __init__(self, reward: Reward, timeout_s: float, isolate: bool | None) -> None:
+    def __init__(self, reward: Reward, timeout_s: float, isolate: bool | None, sandbox: str) -> None:
         if isinstance(reward, str) and ":" not in reward:
             if reward not in rewards.__all__:
                 raise InputError(f"there is no reward {reward!r}: use {', '.join(rewards.__all__)} or FILE.py:FUNCTION")
@@ -48,14 +50,22 @@ class _Function:
             require("math_verify", "The math reward", "math")
         is_async = inspect.iscoroutinefunction(function)
         self._here = Threads(function, is_async, timeout_s)
-        self._place: Threads | Processes | None = self._here
+        self._place: Threads | Processes | Judge | None = self._here
         self._must_move = bool(isolate) or isinstance(reward, str)
-        if self.built_in and function is not rewards.math:
+        if function is rewards.code:
+            self._place = Judge(sandbox)
+        elif self.built_in and function is not rewards.math:
             self._place = None  # these take microseconds, and time linear in the text
         elif isolate is not False and isinstance(reward, str):
             self._place = Processes(reward, is_async, timeout_s)
         elif isolate or (isolate is None and (self.built_in or is_self_contained(function))):
             self._place = Processes(_pickled(function), is_async, timeout_s)
+
+    def check(self, answer: Any) -> None:
+        if self.built_in and answer is None:
+            raise Unusable(f"it has no answer for the reward {self.name}: name its column with --answer-column")
+        if isinstance(self._place, Judge):
+            self._place.check(answer)
 
     async def call(self, keywords: dict[str, Any]) -> Any:
         if self._place is None:
@@ -98,11 +108,13 @@ def _pickled(function: Callable[..., Any]) -> bytes:
 class Scorer:
     """Without a `reward`, a row's `data_source` chooses a built-in one."""
 
-    def __init__(self, reward: Reward | None, timeout_s: float, isolate: bool | None, has_text: bool) -> None:
+    def __init__(
+        self, reward: Reward | None, timeout_s: float, isolate: bool | None, has_text: bool, sandbox: str
+    ) -> None:
         if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
             raise InputError(f"the reward's time limit must be a positive number of seconds, not {timeout_s!r}")
-        self._timeout_s, self._isolate, self._has_text = timeout_s, isolate, has_text
-        self._given = None if reward is None else _Function(reward, timeout_s, isolate)
+        self._timeout_s, self._isolate, self._has_text, self._sandbox = timeout_s, isolate, has_text, sandbox
+        self._given = None if reward is None else _Function(reward, timeout_s, isolate, sandbox)
         self._by_source: dict[str, _Function | None] = {}
         self._by_name: dict[str, _Function] = {}
         if self._given and self._given.built_in and not has_text:
@@ -112,8 +124,7 @@ class Scorer:
     def check(self, prompt: Prompt) -> None:
         """Refuse a row that could not be scored, before anything is generated for it."""
         for function, answer in self._plan(prompt):
-            if function.built_in and answer is None:
-                raise Unusable(f"it has no answer for the reward {function.name}: name its column with --answer-column")
+            function.check(answer)
 
     def wants(self, prompt: Prompt) -> bool:
         return bool(self._given or (prompt.data_source and self._plan(prompt)))
@@ -126,6 +137,8 @@ class Scorer:
                 keywords = function.signature.keywords(prompt, candidates)
                 if function.built_in:
                     keywords["answer"] = answer
+                    if candidates[0].sample.tool_calls:  # what a tool said, or was told, is not the model's answer
+                        keywords["text"] = candidates[0].last_turn()
                 results = function.signature.scores(await function.call(keywords), len(candidates))
             except Exception as error:
                 results = [error] * len(candidates)
@@ -148,7 +161,7 @@ class Scorer:
         else:
             if sample.error is None:  # open-instruct adds up the scores of a row's several verifiers
                 sample.reward = reward if reward is None or sample.reward is None else sample.reward + reward
-                sample.reward_info = info
+                sample.reward_info = (sample.reward_info or {}) | (info or {}) or None
             return
         sample.reward, sample.error = None, f"row {sample.row}: {fault}"
 
@@ -167,7 +180,7 @@ class Scorer:
         if source not in self._by_source:
             name = next((name for pattern, name in _SOURCES if re.search(pattern, source.lower())), None)
             if name and self._has_text and name not in self._by_name:
-                self._by_name[name] = _Function(name, self._timeout_s, self._isolate)
+                self._by_name[name] = _Function(name, self._timeout_s, self._isolate, self._sandbox)
             self._by_source[source] = self._by_name.get(name or "")
         return self._by_source[source]
 

@@ -1,5 +1,6 @@
 """Calling a reward in the signature that it was written in: ours, verl's or TRL's."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +10,16 @@ from rollyard.prompts.layout import plain
 from rollyard.rewards.values import RewardError
 from rollyard.types import Message, Prompt, Sample
 
-_OURS = ("text", "answer", "messages", "metadata")
+_OURS = ("text", "answer", "messages", "metadata", "tool_calls")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class Candidate(NamedTuple):
     sample: Sample
     messages: Callable[[], list[Message]]  # decoded only for a reward that asks for them
+
+    def last_turn(self) -> str:
+        return next((str(m["content"]) for m in reversed(self.messages()) if m["role"] == "assistant"), "")
 
 
 class Signature:
@@ -57,10 +61,19 @@ class Signature:
         sample = candidate.sample
         if self._verl:
             extra = sample.metadata.get("extra_info") or {}
+            if prompt.offered and isinstance(extra, dict):
+                extra = extra | {
+                    "num_turns": sum(segment.turns for segment in sample.segments),
+                    "tool_rewards": [use.reward or 0.0 for use in sample.tool_calls],
+                    "rollout_reward_scores": (sample.reward_info or {}).get("tool_rewards", {}),
+                }
             values = (prompt.data_source, sample.text, prompt.answer, extra)
             return {name: _constant(value) for name, value in zip(_VERL, values, strict=True)}
         makers = {"text": sample.text, "answer": prompt.answer, "metadata": sample.metadata}
-        return {name: _constant(value) for name, value in makers.items()} | {"messages": candidate.messages}
+        return {name: _constant(value) for name, value in makers.items()} | {
+            "messages": candidate.messages,
+            "tool_calls": lambda: [dataclasses.asdict(use) for use in sample.tool_calls],
+        }
 
     def _trl(self, prompt: Prompt, candidates: Sequence[Candidate]) -> dict[str, Callable[[], Any]]:
         samples = [candidate.sample for candidate in candidates]

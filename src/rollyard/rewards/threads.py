@@ -1,18 +1,17 @@
 """Reward calls in this process, for a function that uses the caller's own objects."""
 
 import asyncio
-import contextlib
-import ctypes
 import dis
+import functools
 import inspect
 import re
-import threading
 import types
 from collections.abc import Callable
 from typing import Any
 
 from rollyard.errors import describe
 from rollyard.rewards.values import Raised, TimedOut
+from rollyard.usercode import in_thread
 
 THREADS = 16
 _CONSTANTS = (type(None), bool, int, float, str, bytes, re.Pattern, types.ModuleType, types.BuiltinFunctionType)
@@ -60,37 +59,11 @@ class Threads:
             limit = asyncio.timeout(self._timeout_s)
             try:
                 async with limit:
-                    result = self._function(**keywords) if self._is_async else await self._in_thread(keywords)
+                    work = functools.partial(self._function, **keywords)
+                    result = work() if self._is_async else await in_thread(work)
                     return await result if inspect.isawaitable(result) else result
-            except Raised:
-                raise
             except (Exception, SystemExit) as error:
                 raise TimedOut() if limit.expired() else Raised(describe(error)) from error
-
-    async def _in_thread(self, keywords: dict[str, Any]) -> Any:
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-        outcome: list[Any] = []
-
-        def run() -> None:
-            try:
-                outcome.append(self._function(**keywords))
-            except BaseException as error:
-                outcome.append(Raised(describe(error)))
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(done.set)
-
-        thread = threading.Thread(target=run, name="rollyard-reward", daemon=True)
-        thread.start()
-        try:
-            await done.wait()
-        finally:
-            if not outcome and thread.is_alive():  # this ends a loop in Python; a call into C is only left behind
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-                )
-        if isinstance(outcome[0], Raised):
-            raise outcome[0]
-        return outcome[0]
 
     async def close(self) -> None:
         pass

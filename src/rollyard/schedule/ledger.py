@@ -37,6 +37,7 @@ class Group:
     homes: dict[int, int] = field(default_factory=dict)  # how many of its samples each replica has
     waiting: list["Claim"] = field(default_factory=list)
     index: int = 0
+    seen_on: int | None = None  # where the context was that this one is a rewriting of
 
     @property
     def stem_tokens(self) -> int:

@@ -72,13 +72,14 @@ class Planner(Policy):
             self.ledger.set_limits(replica)
 
     def submit(self, now: float, ticket: Ticket) -> None:
-        claim = self._claims.get(ticket.sample)
+        claim, seen_on = self._claims.get(ticket.sample), None
         if claim and claim.group.key != ticket.group:  # its context was rewritten
             self.close(ticket.sample, complete=True)
-            claim = None
+            seen_on, claim = claim.cached_on, None
         if claim is None:
             claim = self._claims[ticket.sample] = Claim(self._group(ticket), now + PATIENCE_S)
             claim.group.samples += 1
+            claim.group.seen_on = seen_on
         elif claim.turn_tokens and not claim.recalled and ticket.avoid is None:
             given = ticket.response_tokens - claim.tokens
             claim.group.level.kind.paused(claim.turn_tokens, max(given, 0), now - claim.paused_at)
@@ -193,6 +194,8 @@ class Planner(Policy):
             if stem and self._use.stems:
                 group.stem = stem
                 stem.groups += 1
+                if group.seen_on is not None:
+                    stem.released[group.seen_on] = self.ledger.replicas[group.seen_on].churn
 
     def _start(self, now: float, claim: Claim) -> Ticket:
         assert claim.ticket and claim.home is not None

@@ -1,6 +1,6 @@
 """Records as Arrow columns. They are built from buffers: `pa.array` would box each token, and import pandas."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,13 +40,30 @@ SCHEMA = pa.schema(
         ("reward_info", pa.string()),
         ("routed_experts", pa.list_(pa.list_(pa.list_(pa.int16())))),
         ("events", pa.list_(_EVENT)),
+        ("messages", pa.string()),
+        ("tool_calls", pa.string()),
+        ("images", pa.list_(pa.binary())),
     ]
 )
-_CHUNK_ROWS = 1024  # keeps a chunk's offsets within 32 bits
+_CHUNK_BYTES = 256 << 20  # keeps a chunk's offsets within 32 bits
+
+
+def in_chunks(records: Iterable[Record], most_bytes: int) -> Iterator[list[Record]]:
+    chunk, size = [], 0
+    for record in records:
+        chunk.append(record)
+        size += 256 + len(record.prompt_ids) + 4 * len(record.response_ids) + len(record.metadata)
+        size += len(record.messages or "") + len(record.tool_calls) + sum(map(len, record.images))
+        size += len(record.routed_experts[2]) if record.routed_experts else 0
+        if size >= most_bytes:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def to_table(records: Sequence[Record]) -> pa.Table:
-    chunks = [records[start : start + _CHUNK_ROWS] for start in range(0, len(records), _CHUNK_ROWS)]
+    chunks = in_chunks(records, _CHUNK_BYTES)
     batches = [pa.RecordBatch.from_arrays(_fields(SCHEMA, chunk), schema=SCHEMA) for chunk in chunks]
     return pa.Table.from_batches(batches, SCHEMA)
 
@@ -59,8 +76,8 @@ def _column(kind: pa.DataType, cells: list[Any]) -> pa.Array:
     valid = None
     if any(cell is None for cell in cells):
         valid = pa.py_buffer(np.packbits([cell is not None for cell in cells], bitorder="little"))
-    if kind == pa.string():
-        data = [cell.encode() if cell else b"" for cell in cells]
+    if kind in (pa.string(), pa.binary()):
+        data = cells if kind == pa.binary() else [cell.encode() if cell else b"" for cell in cells]
         return pa.Array.from_buffers(
             kind, len(cells), [valid, _offsets(list(map(len, data))), pa.py_buffer(b"".join(data))]
         )
@@ -73,6 +90,8 @@ def _column(kind: pa.DataType, cells: list[Any]) -> pa.Array:
     if inner == _EVENT:
         events = [event for cell in cells for event in cell]
         return _lists(list(map(len, cells)), pa.StructArray.from_arrays(_fields(_EVENT, events), fields=list(_EVENT)))
+    if inner == pa.binary():
+        return _lists(list(map(len, cells)), _column(inner, [item for cell in cells for item in cell]))
     if pa.types.is_list(inner):
         shapes = np.array([(len(c[2]) // (2 * c[0] * c[1]), c[0], c[1]) if c else (0, 0, 0) for c in cells])
         tokens, layers, width = shapes.T

@@ -2,11 +2,13 @@
 
 import dataclasses
 import hashlib
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from rollyard.call import Call
+from rollyard.episode.agents import DEFAULT
 from rollyard.errors import InputError
 from rollyard.fleet.probes import model_keys
 from rollyard.prompts.sources import fingerprint
@@ -18,10 +20,11 @@ _MEANINGS = {
     "tokenizer_sha256": "the tokenizer or the chat template has changed",
     "reward_sha256": "the reward's file has changed",
     "agent_sha256": "the agent's file has changed",
+    "tools_sha256": "the tools file has changed",
 }
 
 
-def describe_call(source: str, call: Call, agent: str | None, dtype: str | None) -> dict[str, Any]:
+def describe_call(source: str, call: Call, dtype: str | None) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "input": source,
         "input_sha256": fingerprint(source),
@@ -29,8 +32,12 @@ def describe_call(source: str, call: Call, agent: str | None, dtype: str | None)
         "n": call.n,
         "dtype": dtype,
     }
-    settings |= dataclasses.asdict(call.sampling) | dataclasses.asdict(call.layout)
-    for name, spec in (("reward", call.reward), ("agent", agent)):
+    settings |= dataclasses.asdict(call.sampling) | dataclasses.asdict(call.layout) | dataclasses.asdict(call.rules)
+    files = [Path(str(source)).expanduser() for source in call.tools]
+    settings["tools"] = [file.name for file in files]
+    settings["tools_sha256"] = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+    agents = {"agent" if name == DEFAULT else f"agent {name}": spec for name, spec in call.cast.specs.items()}
+    for name, spec in ({"reward": call.reward, "agent": None} | agents).items():
         settings[name] = spec
         if isinstance(spec, str) and ":" in spec:
             path = source_file(spec)

@@ -21,9 +21,10 @@ from rollyard.errors import InputError
 from rollyard.fleet import Reply
 from rollyard.store.records import Record
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"rollyard journal "
-_OPENING = b"%s%d\n" % (_MAGIC, FORMAT)
+_OPENINGS = tuple(b"%s%d\n" % (_MAGIC, version) for version in range(1, FORMAT + 1))
+_OPENING = _OPENINGS[-1]
 _FRAME = struct.Struct("<QIc")
 _HEADER, _SAMPLES, _PROGRESS, _TIMELINE = b"H", b"S", b"P", b"T"
 _encode = msgspec.msgpack.Encoder().encode
@@ -59,9 +60,9 @@ class Journal:
 
     def load(self) -> None:
         opening = os.pread(self._fd, 64, 0)
-        if _OPENING.startswith(opening):
+        if any(known.startswith(opening) for known in _OPENINGS):
             return
-        if not opening.startswith(_OPENING):
+        if not opening.startswith(_OPENINGS):
             what = "is from a newer rollyard" if opening.startswith(_MAGIC) else "is not a journal of rollyard"
             raise InputError(f"{self.path} {what}: move it away, or pass --overwrite to start again")
         self._end = len(_OPENING)
@@ -91,6 +92,7 @@ class Journal:
             self._append(_HEADER, header)
             self.header = header
         os.ftruncate(self._fd, self._end)
+        os.pwrite(self._fd, _OPENING, 0)  # an older journal's frames are valid in this format too
 
     def is_done(self, row: int, sample: int) -> bool:
         return bool(self._done.get(row, 0) >> sample & 1)

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollyard.errors import InputError, describe
-from rollyard.store.columns import SCHEMA, to_table
+from rollyard.store.columns import SCHEMA, in_chunks, to_table
 from rollyard.store.records import Record, from_row, to_row
 
-FORMAT = 1
+FORMAT = 2
 KEY = "rollyard"  # in parquet's metadata; in JSONL, on the first row, so that every line is a row
 SUFFIXES = (".parquet", ".jsonl")
 GROUP_BYTES = 8 << 20
@@ -54,17 +54,11 @@ def _write_jsonl(file: IO[bytes], records: Iterable[Record], about: dict[str, An
 
 def _write_parquet(file: IO[bytes], records: Iterable[Record], about: dict[str, Any]) -> None:
     schema = SCHEMA.with_metadata({KEY: msgspec.json.encode(about)})
-    options = {"compression": "zstd", "use_dictionary": False, "write_statistics": ["row", "sample", "reward"]}
+    options = {"compression": "zstd", "write_statistics": ["row", "sample", "reward"]}
+    # A group's samples have the same images, which a dictionary holds once.
+    options |= {"use_dictionary": ["images.list.element"], "dictionary_pagesize_limit": 2 * GROUP_BYTES}  # type: ignore[dict-item]
     with pq.ParquetWriter(file, schema, **options) as writer:
-        group, size = [], 0
-        for record in records:
-            group.append(record)
-            size += 256 + len(record.prompt_ids) + 4 * len(record.response_ids) + len(record.metadata)
-            size += len(record.routed_experts[2]) if record.routed_experts else 0
-            if size >= GROUP_BYTES:
-                writer.write_table(to_table(group))
-                group, size = [], 0
-        if group:
+        for group in in_chunks(records, GROUP_BYTES):
             writer.write_table(to_table(group))
 
 
@@ -82,9 +76,19 @@ def read_about(path: Path) -> dict[str, Any]:
     except _UNREADABLE as error:
         why = "it lacks rollyard's header" if isinstance(error, KeyError | TypeError) else describe(error)
         raise InputError(f"{path} is not an output of rollyard, or is damaged: {why}") from error
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version!r}, and this rollyard reads format {FORMAT}: upgrade rollyard")
+    if version not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {version!r}, and this rollyard reads 1 to {FORMAT}: upgrade rollyard")
     return about  # type: ignore[no-any-return]
+
+
+def is_output(path: Path) -> bool:
+    """Whether it has rollyard's header, of any version."""
+    try:
+        if path.suffix.lower() == ".parquet":
+            return KEY.encode() in (pq.read_schema(path).metadata or {})
+        return KEY in next(_lines(path), {})
+    except _UNREADABLE:
+        return False
 
 
 def read_records(path: Path, row: int | None = None) -> Iterator[Record]:

@@ -1,14 +1,17 @@
 """One row of the output, in the compact form that the journal holds. Field order is part of the journal's format."""
 
+import base64
+import dataclasses
 import json
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from rollyard.types import Event, Sample
+from rollyard.types import Event, Sample, ToolUse
 
 ARRAYS = {"prompt_ids": "<i4", "response_ids": "<i4", "response_mask": "i1", "logprobs": "<f4", "versions": "<i4"}
+_JSON = ("metadata", "reward_info", "messages", "tool_calls")
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -29,6 +32,10 @@ class Record(msgspec.Struct, array_like=True, gc=False):
     reward_info: str | None
     routed_experts: tuple[int, int, bytes] | None  # layers, experts for each token, int16 values
     events: list[Event]
+    # Format 1 ends here.
+    messages: str | None = None  # JSON, as is the next
+    tool_calls: str = "[]"
+    images: list[bytes] = []
 
     def array(self, name: str) -> np.ndarray:
         return np.frombuffer(getattr(self, name), ARRAYS[name])
@@ -53,6 +60,10 @@ def to_json(value: Any) -> str:
         return _encode(value).decode()
     except (TypeError, ValueError, OverflowError, RecursionError):
         return json.dumps({"unreadable": ascii(value)[:10_000]})
+
+
+def _use_to_json(use: ToolUse) -> str:
+    return to_json(dataclasses.replace(use, info=msgspec.Raw(to_json(use.info))))  # type: ignore[arg-type]
 
 
 def flatten(sample: Sample) -> list[Record]:
@@ -80,6 +91,9 @@ def flatten(sample: Sample) -> list[Record]:
                 info,
                 None if experts is None else (experts.shape[1], experts.shape[2], experts.tobytes()),
                 part.events,
+                None if part.messages is None else to_json(part.messages),
+                f"[{','.join(map(_use_to_json, part.tool_calls))}]",
+                list(part.images),
             )
         )
     return records
@@ -90,8 +104,7 @@ def to_row(record: Record) -> dict[str, Any]:
     row = msgspec.structs.asdict(record) | {name: record.array(name).tolist() for name in ARRAYS}
     experts = record.experts()
     return row | {
-        "metadata": msgspec.Raw(record.metadata),
-        "reward_info": record.reward_info and msgspec.Raw(record.reward_info),
+        **{name: msgspec.Raw(row[name] or "null") for name in _JSON},
         "routed_experts": None if experts is None else experts.tolist(),
         "events": [msgspec.structs.asdict(event) for event in record.events],
     }
@@ -99,9 +112,10 @@ def to_row(record: Record) -> dict[str, Any]:
 
 def from_row(row: dict[str, Any]) -> Record:
     """From a row of either kind of output file."""
-    cells = {name: row[name] for name in Record.__struct_fields__}
+    cells = {name: row[name] for name in Record.__struct_fields__ if name in row}
     cells |= {name: np.array(row[name], kind).tobytes() for name, kind in ARRAYS.items()}
-    cells |= {name: to_json(row[name]) for name in ("metadata", "reward_info") if isinstance(row[name], dict)}
+    cells |= {name: to_json(row[name]) for name in _JSON if isinstance(row.get(name), dict | list)}
+    cells["images"] = [base64.b64decode(png) if isinstance(png, str) else png for png in row.get("images", ())]
     if row["routed_experts"]:
         experts = np.array(row["routed_experts"], "<i2")
         cells["routed_experts"] = (*experts.shape[1:], experts.tobytes())

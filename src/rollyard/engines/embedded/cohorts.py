@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rollyard.engines.embedded.sequence import Sequence
+from rollyard.engines.embedded.sight import Sight
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class _Cohort:
     rows: list[int]  # each member's row in the cache
     cache: Any = None
     width: int = 1
+    rope_deltas: Any = None  # how far its images have shifted the positions, which Qwen's models keep on themselves
 
 
 class CohortRunner:
@@ -25,7 +27,8 @@ class CohortRunner:
 
     kv_tokens: int | None = None
 
-    def __init__(self, model: Any, max_sequences: int, cached: bool) -> None:
+    def __init__(self, model: Any, max_sequences: int, cached: bool, sight: Sight | None = None) -> None:
+        self._sight = sight
         self._model, self._max_sequences, self._cached = model, max_sequences, cached
         takes = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in takes), "past_key_values")
@@ -60,7 +63,7 @@ class CohortRunner:
         while self._waiting and len(ready) < self._max_sequences:
             first = self._waiting[0]
             same = (
-                s for s in self._waiting if (s.tokens, s.request.cache_salt) == (first.tokens, first.request.cache_salt)
+                s for s in self._waiting if (s.keys, s.request.cache_salt) == (first.keys, first.request.cache_salt)
             )
             members = list(same)[: self._max_sequences]
             self._waiting = [sequence for sequence in self._waiting if sequence not in members]
@@ -83,6 +86,11 @@ class CohortRunner:
     def _forward(self, cohort: _Cohort, tokens: list[list[int]]) -> torch.Tensor:
         cache = {self._cache_name: cohort.cache} if self._cached else {}
         ids = torch.tensor(tokens, device=self._model.device)
-        result = self._model(input_ids=ids, use_cache=self._cached, **cache, **self._last_only)
+        pngs = [image.png for image in cohort.members[0].request.images]
+        seen = self._sight.inputs(ids, pngs) if self._sight and pngs and cohort.cache is None else {}
+        if shifts := hasattr(inner := self._model.base_model, "rope_deltas"):
+            inner.rope_deltas = None if cohort.cache is None else cohort.rope_deltas
+        result = self._model(input_ids=ids, use_cache=self._cached, **cache, **self._last_only, **seen)
+        cohort.rope_deltas = inner.rope_deltas if shifts else None
         cohort.cache = getattr(result, self._cache_name) if self._cached else None
         return result.logits[:, -1]  # type: ignore[no-any-return]

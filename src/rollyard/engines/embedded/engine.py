@@ -11,8 +11,9 @@ import transformers
 
 from rollyard.chat.tokenizer import load_tokenizer
 from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request
-from rollyard.engines.embedded.model import choose_runner, load_model
+from rollyard.engines.embedded.model import choose_runner, has_vision, load_model
 from rollyard.engines.embedded.sequence import Sequence
+from rollyard.engines.embedded.sight import Sight
 from rollyard.engines.embedded.worker import Drawn, Worker
 from rollyard.errors import SetupError
 
@@ -64,8 +65,9 @@ class EmbeddedEngine(Engine):
 
     def _load(self, loop: asyncio.AbstractEventLoop) -> Worker:
         model = load_model(self._name, self._dtype, self._device, self._trust)
+        sight = Sight(model, self._name, self._trust) if has_vision(model.config) else None
         with torch.inference_mode():
-            runner = choose_runner(model, self._kv_tokens, self._max_sequences)
+            runner = choose_runner(model, self._kv_tokens, self._max_sequences, sight)
         with contextlib.suppress(SetupError):  # token ids need none
             self._tokenizer = load_tokenizer(self._name, trust_remote_code=self._trust)
         config, eos = model.config.get_text_config(), set()
@@ -82,6 +84,7 @@ class EmbeddedEngine(Engine):
             kv_tokens=runner.kv_tokens,
             weights=WEIGHTS,
             experts_remedy="the model has no experts, or none whose routing the embedded engine can read",
+            takes_images=sight is not None,
         )
 
         def report(drawn: list[Drawn]) -> None:

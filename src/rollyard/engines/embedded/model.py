@@ -14,6 +14,7 @@ from rollyard.engines.embedded import attention
 from rollyard.engines.embedded.cohorts import CohortRunner
 from rollyard.engines.embedded.packed import PackedRunner
 from rollyard.engines.embedded.sequence import Runner, Sequence
+from rollyard.engines.embedded.sight import ByImages, Sight
 from rollyard.errors import SetupError, describe
 from rollyard.types import Sampling
 
@@ -22,13 +23,22 @@ _DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "fl
 MOST_KV_TOKENS = 1 << 20  # the trie costs about 300 bytes of host memory for each
 
 
+def has_vision(config: Any) -> bool:
+    return (
+        bool(getattr(config, "vision_config", None))
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+
+
 def load_model(name: str, dtype: str | None, device: str | None, trust_remote_code: bool) -> Any:
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     dtype = _DTYPES.get(dtype or "", dtype) or ("float32" if device == "cpu" else "auto")
     if dtype not in ("auto", *_DTYPES.values()):
         raise SetupError(f"{dtype!r} is not a dtype: use float32, bfloat16, float16 or auto")
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        loader = transformers.AutoModelForImageTextToText if has_vision(config) else transformers.AutoModelForCausalLM
+        model, report = loader.from_pretrained(
             name, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
         model = model.to(device).eval().requires_grad_(False)
@@ -56,7 +66,7 @@ class _FewRowsLinear(torch.nn.Linear):
         return product if self.bias is None else product.add_(self.bias)
 
 
-def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None) -> Runner:
+def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None, sight: Sight | None) -> Runner:
     on_cpu = model.device.type == "cpu"
     # A CPU is compute-bound at a few dozen rows, so more would only make each step longer.
     step_tokens, max_sequences = (1024, max_sequences or 128) if on_cpu else (8192, max_sequences or 512)
@@ -64,26 +74,33 @@ def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None) 
     texts = np.random.default_rng(0).integers(0, vocabulary, (2, 8), dtype=np.int32)
     texts[1, :5] = texts[0, :5]
     expected = model(input_ids=torch.tensor(texts.tolist(), device=model.device)).logits.float().log_softmax(-1)
-    own = model.config._attn_implementation
+    text_config = model.config.get_text_config()
+    own, cohort_size = text_config._attn_implementation, min(max_sequences, 64)  # nothing else bounds a cohort's cache
+
+    def use(name: str) -> None:
+        model.set_attn_implementation({"text_config": name} if sight else name)
+
     try:
         if not model._supports_attention_backend:
             raise NotImplementedError("its attention cannot be replaced")
-        model.set_attn_implementation(attention.NAME)
+        use(attention.NAME)
         trial = PackedRunner(model, 64, step_tokens, max_sequences)
         _compare(trial, texts, expected, model.dtype)
         kv_tokens = kv_tokens or min(_kv_bytes(model.device) // trial.pool.bytes_per_token, MOST_KV_TOKENS)
-        return PackedRunner(model, kv_tokens, step_tokens, max_sequences)
+        packed = PackedRunner(model, kv_tokens, step_tokens, max_sequences, sight)
+        if not sight or sight.is_plain:
+            return packed
+        return ByImages(model, packed, CohortRunner(model, cohort_size, True, sight), (attention.NAME, own))
     except Exception as error:
         log.info("this model runs one group at a time, which is slower: %s", describe(error))
-        if model.config._attn_implementation != own:
-            model.set_attn_implementation(own)
-    max_sequences = min(max_sequences, 64)  # nothing bounds these caches but their number
+        if text_config._attn_implementation != own:
+            use(own)
     try:
-        _compare(CohortRunner(model, max_sequences, cached=True), texts, expected, model.dtype)
+        _compare(CohortRunner(model, cohort_size, cached=True), texts, expected, model.dtype)
     except Exception as error:
         log.warning("this model's cache cannot be used, so each token costs a whole pass: %s", describe(error))
-        return CohortRunner(model, max_sequences, cached=False)
-    return CohortRunner(model, max_sequences, cached=True)
+        return CohortRunner(model, cohort_size, cached=False, sight=sight)
+    return CohortRunner(model, cohort_size, cached=True, sight=sight)
 
 
 def _compare(runner: Runner, texts: np.ndarray, expected: torch.Tensor, dtype: torch.dtype) -> None:
@@ -98,7 +115,7 @@ def _compare(runner: Runner, texts: np.ndarray, expected: torch.Tensor, dtype: t
             gap = float((logits.float().log_softmax(-1) - expected[text, size - 1]).nan_to_num(torch.inf).abs().mean())
             if gap > (1e-3 if dtype == torch.float32 else 0.25):
                 raise ArithmeticError(f"logprobs were {gap:.2g} off those of a plain forward pass")
-            sequence.tokens.append(int(texts[text, size]))
+            sequence.append(int(texts[text, size]))
 
 
 def _kv_bytes(device: torch.device) -> int:

@@ -9,6 +9,7 @@ import torch
 
 from rollyard.engines.embedded.attention import Pool, Span, Step
 from rollyard.engines.embedded.sequence import Sequence
+from rollyard.engines.embedded.sight import Sight
 from rollyard.engines.embedded.slots import Slots
 
 PREAMBLE = 48  # tokens; a shorter shared start is not worth a span of its own
@@ -31,7 +32,10 @@ def layer_windows(config: Any) -> list[int | None]:
 class PackedRunner:
     """Sequences run oldest first. When the pool is full the youngest gives its slots back, and goes on later."""
 
-    def __init__(self, model: Any, kv_tokens: int, step_tokens: int, max_sequences: int) -> None:
+    def __init__(
+        self, model: Any, kv_tokens: int, step_tokens: int, max_sequences: int, sight: Sight | None = None
+    ) -> None:
+        self._sight = sight
         self._model, self._step_tokens, self._max_sequences = model, step_tokens, max_sequences
         self.kv_tokens: int | None = kv_tokens
         self.pool = Pool(kv_tokens, layer_windows(model.config.get_text_config()))
@@ -78,7 +82,17 @@ class PackedRunner:
                 ready.append(sequence)
                 last_rows.append(len(tokens) - 1)
         step = Step(self.pool, writes, prefills, _decode_spans(decoding, 0, 0), self._model.device)
-        return ready, self._forward(tokens, positions, writes, step, last_rows)
+        return ready, self._forward(self._inputs(tokens, work), positions, writes, step, last_rows)
+
+    def _inputs(self, tokens: list[int], work: list[tuple[Sequence, list[int]]]) -> dict[str, torch.Tensor]:
+        ids = torch.tensor([tokens], device=self._model.device)
+        if not (self._sight and any(sequence.request.images for sequence, _ in work)):
+            return {"input_ids": ids}
+        embeddings, row = self._model.get_input_embeddings()(ids), 0
+        for sequence, targets in work:
+            self._sight.embed(embeddings[0, row : row + len(targets)], sequence, len(sequence.slots) - len(targets))
+            row += len(targets)
+        return {"inputs_embeds": embeddings}
 
     def _plan(self) -> list[tuple[Sequence, list[int]]]:
         """Each sequence that computes in this step, and the slots to which its new tokens' KV goes."""
@@ -88,7 +102,7 @@ class PackedRunner:
             if len(work) == len(running) and (tight or not self._admit()):
                 break
             sequence = running[len(work)]
-            salt, held, tokens = sequence.request.cache_salt, sequence.slots, sequence.tokens
+            salt, held, tokens = sequence.request.cache_salt, sequence.slots, sequence.keys
             slots.match(salt, held, tokens, len(tokens) - 1)  # the last token is always computed, for its logits
             count = min(len(tokens) - len(held), budget)
             if count > slots.room:
@@ -106,7 +120,7 @@ class PackedRunner:
         if not self._waiting or len(self._running) >= self._max_sequences:
             return False
         sequence = self._waiting[0]
-        self._slots.match(sequence.request.cache_salt, sequence.slots, sequence.tokens, len(sequence.tokens) - 1)
+        self._slots.match(sequence.request.cache_salt, sequence.slots, sequence.keys, len(sequence.tokens) - 1)
         # Leave the others room for a few steps, or the newcomer would be turned out again at once.
         if len(sequence.tokens) - len(sequence.slots) + 16 * len(self._running) > self._slots.room:
             self._slots.release(sequence.slots)
@@ -117,19 +131,19 @@ class PackedRunner:
         return True
 
     def _forward(
-        self, tokens: list[int], positions: list[int], writes: list[int], step: Step, last_rows: list[int]
+        self, inputs: dict[str, torch.Tensor], positions: list[int], writes: list[int], step: Step, last_rows: list[int]
     ) -> torch.Tensor:
         device = self._model.device
         routed: list[torch.Tensor] = []
 
         def record(module: torch.nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             tensors = (item for item in (*args, *keywords.values()) if isinstance(item, torch.Tensor))
-            routed.extend(item.reshape(len(tokens), -1) for item in tensors if not item.is_floating_point())
+            routed.extend(item.reshape(len(positions), -1) for item in tensors if not item.is_floating_point())
 
         hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in self._routers]
         try:
             logits = self._model(
-                input_ids=torch.tensor([tokens], device=device),
+                **inputs,
                 position_ids=torch.tensor([positions], device=device),
                 logits_to_keep=torch.tensor(last_rows or [0], device=device),
                 use_cache=False,

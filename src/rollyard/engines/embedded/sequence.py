@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from rollyard.engines.base import Request
+from rollyard.types import keyed
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     request: Request
     tokens: list[int]  # the context, then what has been sampled
+    keys: list[int]  # the same list, unless it has images: then what the cache knows each token by
     made: int = 0
     cached: int | None = None
     dropped: bool = False
@@ -20,7 +22,14 @@ class Sequence:
 
     @classmethod
     def of(cls, request: Request) -> "Sequence":
-        return cls(request, request.token_ids)
+        tokens = request.token_ids
+        keys = keyed(np.array(tokens, np.int32), request.images).tolist() if request.images else tokens
+        return cls(request, tokens, keys)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.keys is not self.tokens:
+            self.keys.append(token)
 
 
 class Runner(Protocol):

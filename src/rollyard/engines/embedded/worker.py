@@ -66,7 +66,7 @@ class Worker:
                 drawn.append(Drawn(sequence, error="computed logits that are not numbers; try --dtype float32"))
                 self._end(sequence)
                 continue
-            sequence.tokens.append(token)
+            sequence.append(token)
             sequence.made += 1
             finish = self._finish(sequence)
             wanted = finish and sequence.request.sampling.routed_experts

@@ -1,0 +1,3 @@
+tools:
+  - function: calculator.py:calculator
+    timeout_s: 5

@@ -1,0 +1,3 @@
+tools:
+  - code: python
+    seconds: 5

@@ -1,0 +1,3 @@
+tools:
+  - search: corpus.jsonl
+    topk: 1

@@ -1,0 +1,96 @@
+"""Which agent plays a row, and with which tools."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from rollyard.episode.episode import Agent, Episode
+from rollyard.episode.stage import Rules
+from rollyard.errors import InputError
+from rollyard.prompts.layout import Unusable
+from rollyard.prompts.shapes import unquoted
+from rollyard.tools.toolbox import Toolbox
+from rollyard.types import Prompt
+from rollyard.usercode import load_function
+
+Agents = Agent | str | Mapping[str, Agent | str]
+DEFAULT, SINGLE, LOOP = "default", "single_turn_agent", "tool_agent"  # the last two are verl's
+
+
+async def tool_loop(episode: Episode) -> None:
+    """A turn that the budget cut may end in half a call, so it has none run."""
+    while (turn := await episode.generate()).tool_calls and turn.finish_reason == "stop":
+        await episode.call_tools(turn.tool_calls)
+
+
+class Cast:
+    def __init__(self, agents: Agents | None) -> None:
+        given = agents if isinstance(agents, Mapping) else {} if agents is None else {DEFAULT: agents}
+        self.specs = {name: spec for name, spec in given.items() if isinstance(spec, str)}
+        self._agents: dict[str, Agent] = {name: _checked(spec) for name, spec in given.items()}
+        if default := self._agents.get(DEFAULT):
+            # A row can name it, or another agent of the same file. It can never name a file.
+            module = sys.modules[default.__module__] if DEFAULT in self.specs else None
+            for name, value in vars(module).items() if module else [(getattr(default, "__name__", DEFAULT), default)]:
+                if value is default or (_is_agent(value) and value.__module__ == default.__module__ and name[0] != "_"):
+                    self._agents.setdefault(name, value)
+            self._agents.setdefault(LOOP, default)
+
+    def agent(self, prompt: Prompt) -> Agent | None:
+        """None is a single turn."""
+        name = self._name(prompt)
+        return self._agents.get(name) or (tool_loop if prompt.offered else None)
+
+    def is_own(self, prompt: Prompt) -> bool:
+        return self._name(prompt) in self._agents
+
+    def equip(self, prompt: Prompt, toolbox: Toolbox | None, rules: Rules) -> None:
+        """Set the row's tools, or refuse it. Without a toolbox, only its agent's name is checked."""
+        name, known = self._name(prompt), dict.fromkeys([*self._agents, SINGLE, LOOP, DEFAULT])
+        if name not in known:
+            raise Unusable(
+                f"its agent_name {name!r} is none of {', '.join(known)}: pass --agent {name}=FILE.py:FUNCTION"
+            )
+        if not (toolbox and toolbox.schemas) or (name == SINGLE and name not in self._agents):
+            return
+        chosen = _chosen_tools(prompt)
+        if unknown := [tool for tool in chosen or () if tool not in toolbox.schemas]:
+            raise Unusable(f"it asks for the tool {unknown[0]!r}, and the tools are {', '.join(toolbox.schemas)}")
+        prompt.offered = tuple(toolbox.schemas if chosen is None else dict.fromkeys(chosen))
+        if rules.tool_format == "tags":  # the prompt itself explains those
+            if untagged := set(prompt.offered) - {tag.tool for tag in toolbox.tags(prompt.offered).values()}:
+                raise Unusable(
+                    f"the tool {min(untagged)} cannot be called in tags: it needs one argument and its own tag"
+                )
+            prompt.tools = None
+        else:
+            prompt.tools = prompt.tools or [toolbox.schemas[tool] for tool in prompt.offered] or None
+
+    @staticmethod
+    def _name(prompt: Prompt) -> str:
+        name = prompt.metadata.get("agent_name")
+        return str(name).strip() or DEFAULT if name and name == name else DEFAULT  # pandas has NaN for none
+
+
+def _chosen_tools(prompt: Prompt) -> list[Any] | None:
+    """By verl's `tool_selection`, by the row's own schemas or by open-instruct's names. None is all."""
+    extra = prompt.metadata.get("extra_info")
+    if isinstance(extra, dict) and (selection := extra.get("tool_selection")):
+        return [str(name) for name in selection] if isinstance(selection, list) else [str(selection)]
+    if prompt.tools:
+        return [str(function.get("name")) for s in prompt.tools if isinstance(function := s.get("function", s), dict)]
+    names = unquoted(prompt.metadata.get("tools"))
+    return list(map(str, names)) if isinstance(names, list) else None
+
+
+def _is_agent(value: Any) -> bool:
+    return inspect.iscoroutinefunction(value) and len(inspect.signature(value).parameters) == 1
+
+
+def _checked(spec: Agent | str) -> Agent:
+    play = load_function(spec) if isinstance(spec, str) else spec
+    plain_def = inspect.isfunction(play) and play.__name__ != "<lambda>" and not hasattr(play, "__wrapped__")
+    if not callable(play) or (plain_def and not inspect.iscoroutinefunction(play)):
+        raise InputError(f"the agent {spec} must be an async function of one argument, the episode")
+    return play

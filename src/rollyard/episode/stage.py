@@ -1,0 +1,54 @@
+"""What all episodes of one call share."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from rollyard.chat import Chat
+from rollyard.chat.calls import Format, Parser
+from rollyard.errors import InputError
+from rollyard.fleet import Fleet
+from rollyard.gate import check_positive
+from rollyard.tools.toolbox import Toolbox
+from rollyard.types import Prompt
+
+Thinking = Literal["keep", "template"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    max_turns: int | None = None
+    max_tool_tokens: int | None = None
+    tool_format: Format = "auto"
+    thinking: Thinking = "keep"
+
+    def __post_init__(self) -> None:
+        for name in ("max_turns", "max_tool_tokens"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name), whole=True)
+        for name, choices in (("tool_format", get_args(Format)), ("thinking", get_args(Thinking))):
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+
+
+@dataclass(slots=True)
+class Stage:
+    fleet: Fleet
+    chat: Chat | None
+    toolbox: Toolbox
+    rules: Rules
+    _parsers: dict[tuple[str, ...], Parser] = field(default_factory=dict)
+
+    def parser(self, prompt: Prompt) -> Parser:
+        """For the tools that this row is offered, or whose schemas it brings for its own agent."""
+        if parser := self._parsers.get(prompt.offered):
+            return parser
+        functions = [schema.get("function", schema) for schema in prompt.tools or ()]
+        parser = Parser(
+            self.rules.tool_format,
+            {f.get("name"): (f.get("parameters") or {}).get("properties") or {} for f in functions},
+            self.toolbox.tags(prompt.offered) if self.rules.tool_format == "tags" else {},
+            bool(self.chat and self.chat.template.opens_thinking),
+        )
+        if prompt.offered:
+            self._parsers[prompt.offered] = parser
+        return parser

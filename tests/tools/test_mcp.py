@@ -1,0 +1,67 @@
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import families
+from rollyard import InputError, SetupError
+from rollyard.tools import Mcp
+from rollyard.types import ToolCall
+
+SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+TURNS = [families.hermes([("add", {"a": 2, "b": 3}), ("add", {"a": "x"}), ("who", {})]), "ok"]
+ROWS = [{"question": "?"}]
+
+
+def check(batch):
+    assert "Adds two numbers." in str(batch.groups[0].prompt.tools)
+    for sample in batch:
+        assert [use.outcome for use in sample.tool_calls] == ["ok", "error", "ok"] and sample.tool_calls[
+            0
+        ].result == "5"
+    (identity,) = {sample.tool_calls[2].result for sample in batch}
+    return identity.split()
+
+
+def test_over_stdio_one_server_lasts_for_the_yard_and_comes_back_if_it_dies(act):
+    tool, turns = Mcp(SERVER, env={"GREETING": "hi"}, timeout_s=20), list(TURNS)
+    with act.yard(turns) as yard:
+        first = check(yard.generate(ROWS, n=20, tools=[tool]))
+        assert check(yard.generate(ROWS, tools=[tool])) == first and first[1] == "hi"
+        turns[0] = families.hermes([("fail", {"how": "die"})])
+        (lost,) = yard.generate(ROWS, tools=[tool], reward=lambda: 0)
+        assert "the MCP server" in lost.error and lost.reward is None
+        turns[0] = TURNS[0]
+        second = check(yard.generate(ROWS, n=3, tools=[tool]))
+    assert second != first and not os.path.exists(f"/proc/{second[0]}")
+
+
+async def test_over_http_with_an_image_and_a_hang(act):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    with subprocess.Popen([*SERVER, str(port)]) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            url = f"http://127.0.0.1:{port}/mcp"
+            act(TURNS, n=10, tools=[Mcp(url, only=["add", "who"], headers={"X-Key": "k"})])
+            assert check(act.batch)[0] == str(process.pid) and len(act.batch.groups[0].prompt.tools) == 2
+            (hung,) = act([families.hermes([("fail", {"how": "hang"})])], tools=[Mcp(url, timeout_s=0.5)])
+            assert "no answer within 0.5 s" in hung.error
+            with pytest.raises(InputError, match="has no tool 'sub'"):
+                act(TURNS, tools=[Mcp(url, only=["sub"])])
+            await (tool := Mcp(url)).open()
+            assert (await tool.call(ToolCall("draw", {}), None)).images[0].startswith(b"\x89PNG")
+            await tool.close()
+        finally:
+            process.kill()
+    for gone in (url, [sys.executable, "-c", "pass"], ["./no-such-program"]):
+        with pytest.raises(SetupError, match="cannot be used"):
+            act(TURNS, tools=[Mcp(gone)])

@@ -1,0 +1,117 @@
+"""Sandbox Fusion and Search-R1 as scripted servers, and the embedded index."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+
+import families
+from rollyard import InputError
+from rollyard.tools import Code, Search
+from scripted import Actor
+
+RUN = [families.hermes([("code_interpreter", {"code": "print(1)"})]), "ok"]
+
+
+def ran(status="Success", stage="Finished", **result):
+    return {"status": status, "message": "", "compile_result": None, "run_result": {"status": stage, **result}}
+
+
+def searching(*arguments):
+    return [families.hermes([("search", each) for each in arguments]), "ok"]
+
+
+@pytest.mark.parametrize(
+    ("replies", "seen", "error"),
+    [
+        ([ran(return_code=0, stdout="1\n")], "1\n", None),
+        ([ran("Failed", return_code=1, stdout=None, stderr="Oops")], "Oops", None),
+        ([ran("Failed", "TimeLimitExceeded")], "limit on time", None),
+        ([504, {"status": "SandboxError", "message": "full"}, ran(stdout="late")], "late", None),
+        ([{"status": "SandboxError", "message": "disk full"}] * 3, "", "disk full (3 attempts)"),
+        ([404], "", "HTTP 404"),
+        ([[1]], "", "another shape"),
+    ],
+)
+def test_sandbox_fusion_tells_the_codes_faults_from_its_own(act, service, replies, seen, error):
+    asked = []
+
+    async def handler(body):
+        asked.append(body)
+        return replies[len(asked) - 1]
+
+    url = service(handler).replace("//", "//user:secret@")
+    (sample,) = act(RUN, tools=[Code(seconds=3, memory_mb=256)], sandbox=url)
+    assert len(asked) == len(replies) and seen in sample.tool_calls[0].result
+    assert (error in sample.error and "secret" not in sample.error) if error else sample.error is None
+    wanted = {"path": "/run_code", "code": "print(1)", "language": "python", "run_timeout": 3, "memory_limit_MB": 256}
+    assert asked[0].items() >= wanted.items()
+
+
+def test_unanswered_calls_end_by_their_deadline_and_give_their_slots_back(act, service):
+    numbers, running, most = itertools.count(), set(), []
+
+    async def handler(body):
+        running.add(number := next(numbers))
+        most.append(len(running))
+        try:
+            await asyncio.sleep(1000 if number % 10 == 0 else 0.01)
+        finally:
+            running.remove(number)
+        return ran(stdout="1")
+
+    samples = act(RUN, n=80, tools=[Code(sandbox=service(handler), concurrency=4, timeout_s=1)], reward=lambda: 0.0)
+    failed = [sample for sample in samples if sample.error]
+    assert len(failed) == 8 and all(s.reward is None and "no answer within 1 s" in s.error for s in failed)
+    assert max(most) == 4 and len(most) == 80
+
+
+def test_a_sandbox_that_is_down_gives_the_code_reward_an_error(act, service):
+    async def handler(body):
+        return 500
+
+    (sample,) = act(["x = 1"], [{"question": "?", "answer": "assert x"}], reward="code", sandbox=service(handler))
+    assert sample.reward is None and "HTTP 500" in sample.error
+
+
+def test_search_r1(act, service):
+    asked = []
+
+    async def handler(body):
+        asked.append(body)
+        hit = lambda query: {"document": {"id": "1", "contents": f'"T"\nAbout {query}'}, "score": 1}  # noqa: E731
+        return {"result": [[hit(query)] * (query != "void") for query in body["queries"]]}
+
+    turns = searching({"query": "a"}, {"query_list": ["b", "void"]}, {"query": 3})
+    (sample,) = act(turns, tools=[Search(service(handler), topk=2)])
+    one, two, wrong = (use.result for use in sample.tool_calls)
+    assert (one, two) == ('Doc 1(Title: "T") About a', 'Doc 1(Title: "T") About b\n---\nNothing was found.')
+    assert "needs a query" in wrong and len(asked) == 2
+    assert {"path": "/retrieve", "queries": ["a"], "topk": 2, "return_scores": True} in asked
+
+
+def test_the_index_ranks_a_corpus_and_answers_search_tags(family, tmp_path):
+    documents = [{"contents": "Otters\nOtters eat fish."}, {"title": "Fish", "text": "Fish swim."}, {"text": "Élan 7"}]
+    (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    act, tool = Actor(*family("qwen3"), end=""), Search(corpus, topk=5)
+    (sample,) = act(
+        searching({"query": "What do otters eat? Fish?"}, {"query": "élan"}, {"query": "the zzz"}), tools=tool
+    )
+    assert [use.result for use in sample.tool_calls] == [
+        "Doc 1(Title: Otters) Otters eat fish.\nDoc 2(Title: Fish) Fish swim.",
+        "Doc 1(Title: ) Élan 7",
+        "Nothing was found.",
+    ]
+    (sample,) = act(["<search>swim</search>", "So."], tools=tool, tool_format="tags")
+    assert sample.text == "<search>swim</search>\n\n<information>Doc 1(Title: Fish) Fish swim.</information>\n\nSo."
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"text": "x"}\n{"id": 1}', "line 2: a document"), ('{"text": "x"}\n{', "line 2"), ("", "no")],
+)
+def test_a_bad_corpus_is_refused_by_line(act, tmp_path, text, message):
+    (tmp_path / "c.jsonl").write_text(text)
+    with pytest.raises(InputError, match=f"c.jsonl.*{message}"):
+        act(["x"], tools=[Search(tmp_path / "c.jsonl")])
