@@ -48,14 +48,17 @@ class Call:
 
 
 class Fake:
-    """`script(call)` gives a turn's tokens, or an HTTP status. `before(call)` is awaited ahead of each token."""
+    """`script(call)` gives a turn's tokens, or an HTTP status. `before(call)` is awaited ahead of each token.
+
+    `expand(ids, pngs)` gives the context of a request with images.
+    """
 
     def __init__(self, dialect="vllm", **settings):
         self.dialect = dialect
         self.model, self.version, self.weights = "org/tiny", "0.32.0" if dialect == "vllm" else "1.0.1", "default"
         self.context, self.length, self.step_s, self.bias = 4096, 12, 0.0, 0.0
         self.cache = 'block_size="16",num_gpu_blocks="9000"'
-        self.script = self.before = self.key = None
+        self.script = self.before = self.key = self.expand = None
         self.token_route = self.metrics = self.cumulative = True
         self.raw_logprobs = self.has_experts = self.paused = self.hung = False
         assert settings.keys() <= vars(self).keys(), settings
@@ -179,7 +182,9 @@ class Fake:
             return _refusal(503, "generation is paused")
         if call.max_tokens < 1 or len(call.context) + call.max_tokens > self.context:
             return _refusal(400, "max_tokens is out of range")
-        if max(call.context) >= VOCABULARY:
+        if urls := call.body.get("image_data") or [part["url"] for part in call.body.get("content_parts", ())]:
+            call.context = list(self.expand(call.context, [base64.b64decode(url.partition(",")[2]) for url in urls]))
+        elif max(call.context) >= VOCABULARY:
             return _refusal(400, "a token id is out of vocabulary")
         tokens = self.script(call) if self.script and not call.is_probe else None
         if isinstance(tokens, int):
@@ -230,6 +235,7 @@ class Fake:
         routed = experts(whole) if self.has_experts and call.ending else None
         if self.dialect == "sglang":
             meta = {"completion_tokens": len(call.sent), "cached_tokens": cached, "weight_version": self.weights}
+            meta["prompt_tokens"] = len(call.context)
             meta["output_token_logprobs"] = [[p, t, None] for p, t in zip(logprobs, tokens, strict=True)]
             if call.ending:
                 meta |= {"finish_reason": {"type": call.ending}, "weight_versions": spans}
@@ -244,7 +250,8 @@ class Fake:
                 np.save(buffer := io.BytesIO(), routed)
                 choice["routed_experts"] = base64.b64encode(buffer.getvalue()).decode()
         usage = {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": cached}}}
-        return [json.dumps(event) for event in [{"choices": [choice]}] + [usage] * bool(call.ending)]
+        echo = {"prompt_token_ids": call.context} if "content_parts" in call.body and len(call.sent) == 1 else {}
+        return [json.dumps(event) for event in [{"choices": [choice]} | echo] + [usage] * bool(call.ending)]
 
 
 def _refusal(status, message):

@@ -124,7 +124,7 @@ def test_the_core_imports_and_runs_without_heavy_packages(fake):
 
 def public(owner):
     fields = [field.name for field in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
-    return " ".join(fields + [name for name in vars(owner) if name[0] != "_" and name not in fields])
+    return " ".join(name for name in dict.fromkeys([*fields, *vars(owner)]) if name[0] != "_")
 
 
 def parameters(function):
@@ -135,18 +135,28 @@ def test_the_public_surface_is_pinned():
     """A program written against a release keeps working, so names are only ever added here."""
     assert " ".join(name for name in rollyard.__all__ if getattr(rollyard, name)) == (
         "AsyncYard Batch Episode Group InputError Layout OutOfTokens Prompt RollyardError Sample Sampling Segment "
-        "SetupError Turn Yard engines rewards"
+        "SetupError ToolCall ToolUse Turn Yard engines rewards tools"
     )
     assert " ".join(rollyard.engines.__all__) == "Engine Failed Finding Info Load Output Refused Request Unavailable"
+    tools = {name: getattr(rollyard.tools, name) for name in rollyard.tools.__all__}
+    assert " ".join(tools) == "Code Function Mcp Search ServiceError Tool ToolError ToolResult"
+    assert [parameters(tools[name]) for name in ("Code", "Function", "Mcp", "Search", "Tool")] == [
+        "language sandbox seconds memory_mb processes output_bytes name description limits",
+        "function name description limits",
+        "server only env cwd headers limits",
+        "source topk name description limits",
+        "schemas concurrency rate timeout_s",
+    ]
     rewards = {name: parameters(getattr(rollyard.rewards, name)) for name in rollyard.rewards.__all__}
-    assert rewards == dict.fromkeys(["exact_match", "f1", "gsm8k", "math"], "text answer")
+    assert rewards == dict.fromkeys(["code", "exact_match", "f1", "gsm8k", "math"], "text answer")
     for yard in (Yard, AsyncYard):
         assert sorted(public(yard).split()) == ["close", "generate"]
         assert parameters(yard) == (
-            "engines model backend dtype chat_template engine_options concurrency stall_s pool_wait_s probe"
+            "engines model backend dtype chat_template engine_options concurrency stall_s pool_wait_s probe sandbox"
         )
         assert parameters(yard.generate) == (
-            "self prompts n sampling reward agent layout limit reward_timeout_s isolate_reward"
+            "self prompts n sampling reward agent layout limit reward_timeout_s isolate_reward "
+            "tools max_turns max_tool_tokens tool_format thinking"
         )
     assert {owner: public(owner) for owner in PINNED} == PINNED
 
@@ -155,17 +165,25 @@ PINNED = {
     rollyard.Sampling: "max_tokens temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty "
     "stop stop_token_ids ignore_eos seed routed_experts replace",
     rollyard.Layout: "prompt_column answer_column chat encoding split subset",
-    rollyard.Prompt: "row sampling n token_ids text messages tools answer data_source metadata error",
-    rollyard.Turn: "token_ids logprobs text finish_reason",
-    rollyard.Segment: "prompt_ids response_ids response_mask logprobs versions text turns routed_experts events",
-    rollyard.Sample: "row sample segments finish_reason metadata reward reward_info error text generated_tokens",
+    rollyard.Prompt: "row sampling n token_ids text messages tools answer data_source metadata error images offered",
+    rollyard.Turn: "token_ids logprobs text finish_reason tool_calls",
+    rollyard.ToolCall: "name arguments id error to_dict",
+    rollyard.ToolUse: "turn id name arguments result outcome seconds reward info",
+    rollyard.tools.Tool: "open begin call end close tags",
+    rollyard.tools.ToolResult: "text images reward info cut",
+    rollyard.Segment: "prompt_ids response_ids response_mask logprobs versions text turns routed_experts events "
+    "messages tool_calls images",
+    rollyard.Sample: "row sample segments finish_reason metadata reward reward_info error text tool_calls "
+    "generated_tokens",
     rollyard.Group: "prompt samples",
-    rollyard.Batch: "groups seed samples to_arrow",
-    rollyard.Episode: "row sample answer metadata messages tokens_left generate append_tokens append_messages reset",
+    rollyard.Batch: "groups seed samples to_arrow to_tensors",
+    rollyard.Episode: "row sample answer metadata messages tokens_left generate call_tools "
+    "append_tokens append_messages reset",
     rollyard.engines.Engine: "start generate abort poll load close",
-    rollyard.engines.Request: "id prompt sampling max_tokens sample_seed response cache_salt seed token_ids",
+    rollyard.engines.Request: "id prompt sampling max_tokens sample_seed response cache_salt images seed token_ids "
+    "marked_ids",
     rollyard.engines.Output: "add cached_tokens finish logprobs routed_experts tokens versions",
     rollyard.engines.Info: "kind version models context_tokens kv_tokens weights findings logprobs_remedy "
-    "experts_remedy cached_remedy",
+    "experts_remedy cached_remedy takes_images images_remedy",
     rollyard.engines.Load: "running waiting kv_used tokens paused",
 }

@@ -40,7 +40,7 @@ def test_a_recording_has_the_runs_lengths_stems_pauses_and_speed(recorded):
         (350, 0, 256)
     ] * 4
     for first, second in recording.workload.tasks[0].samples:
-        assert (first, second[:2]) == ((80, 0, 0), (80, 20)) and 0.29 < second.pause_s < recording.seconds
+        assert (first[:3], second[:2]) == ((80, 0, 0), (80, 20)) and 0.29 < second.pause_s < recording.seconds
     assert recording.pool[0].kv_tokens == 144_000
 
 

@@ -17,7 +17,7 @@ from rollyard.store.output import read_about
 ROOT = Path(__file__).resolve().parents[2]
 COLUMNS = (
     "row sample segment prompt_ids response_ids response_mask logprobs versions text turns finish_reason reward error "
-    "metadata reward_info routed_experts events"
+    "metadata reward_info routed_experts events messages tool_calls images"
 )
 
 
@@ -33,7 +33,7 @@ def test_the_main_job_on_the_embedded_engine_and_show(cli, model, tmp_path):
     assert all(name in report for name in ("6 from 3 prompts", "pass@2", "truncated", "of prompt tokens", "tokens/s"))
     assert "\x1b" not in report and " ".join(pq.read_schema(tmp_path / "new/out.parquet").names) == COLUMNS
     about = read_about(tmp_path / "new/out.parquet")
-    assert (about["format"], about["settings"]["seed"], about["timeline"][0]["event"]) == (1, 4, "up")
+    assert (about["format"], about["settings"]["seed"], about["timeline"][0]["event"]) == (2, 4, "up")
     page = cli(
         "show", "new/out.parquet", "--row", 1, "--sample", 1, env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}
     )
@@ -125,12 +125,13 @@ def test_the_flags_are_pinned():
     flags = {name: " ".join(opt for p in command.params for opt in p.opts) for name, command in commands.items()}
     assert flags == {
         "run": "prompts --out --model --engine -n --n --max-tokens --seed --temperature --top-p --top-k --min-p "
-        "--repetition-penalty --stop --ignore-eos --routed-experts --reward --reward-timeout --agent --limit "
+        "--repetition-penalty --stop --ignore-eos --routed-experts --reward --reward-timeout --agent --tools "
+        "--max-turns --max-tool-tokens --tool-format --thinking --sandbox --limit "
         "--prompt-column --answer-column --chat --chat-template --encoding --split --subset --backend --dtype "
         "--engine-option --concurrency --stall --pool-wait --probe --resume --overwrite --config",
         "show": "out --row --sample --model --ids --summary",
         "doctor": "--engine --model --backend --engine-option --temperature",
         "bench": "workload --engine --engine-option --policy --replicas --model --gpu --tp --memory-share --prompts "
-        "-n --n --seed --json --plot",
+        "-n --n --seed --max-context --max-pause --json --plot",
         "plan": "workload --replicas --like --model --gpu --tp --memory-share --prompts -n --n --json",
     }

@@ -102,7 +102,7 @@ def test_nested_rows_give_the_same_ids_from_every_container(prepare, tmp_path):
     ("row", "message"),
     [
         ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, "part of type 'audio'"),
-        ({"prompt": ASK, "images": ["a.png"]}, "only text"),
+        ({"prompt": ASK, "audios": ["a.wav"]}, "only text"),
         ({"prompt": [{"content": "x"}]}, "role"),
         ({"prompt": ASK, "tools": TOOLS}, "too long for the context of 60"),
         ({"prompt": "x " * 4_000_000}, "8000000 characters, is too long"),

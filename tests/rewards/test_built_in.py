@@ -59,7 +59,7 @@ def test_exact_match_and_f1(text, answer, exact, overlap):
 
 @pytest.mark.parametrize("name", rewards.__all__)
 def test_a_missing_answer_is_an_error_and_not_a_score(name):
-    with pytest.raises(ValueError, match="no answer"):
+    with pytest.raises(ValueError, match=r"no answer|no test cases"):
         getattr(rewards, name)(text="4", answer=None)
 
 

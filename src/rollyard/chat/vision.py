@@ -49,8 +49,12 @@ class Vision:
         if not self._mark or len(ids := tokenizer.encode(self._mark)) != 1:
             raise InputError("it has an image, and the chat template writes no token for one")
         self.mark_id = int(ids[0])
-        self.reserved = {self.mark_id, getattr(processor, "image_token_id", None)}  # only for images
+        self._reserved = [self.mark_id, getattr(processor, "image_token_id", None) or self.mark_id]
         self._tokens = functools.lru_cache(4096)(self._tokens_for)
+
+    def has_stray(self, *texts: Tokens) -> bool:
+        """Whether these tokens, which hold no image, have an image's. No forward pass with images would take them."""
+        return any(np.isin(tokens, self._reserved).any() for tokens in texts)
 
     def tokens(self, png: bytes) -> Tokens:
         return self._tokens(from_png(png).size)

@@ -6,8 +6,8 @@ from rollyard.chat import Chat
 from rollyard.chat.chat import Encoded
 from rollyard.episode.stage import Stage
 from rollyard.episode.transcript import Transcript
-from rollyard.errors import InputError
-from rollyard.types import Message, Prompt, ToolCall
+from rollyard.errors import InputError, RollyardError
+from rollyard.types import Message, Prompt, Tokens, ToolCall
 from rollyard.usercode import in_thread
 
 CUT = "\n[... cut ...]\n"
@@ -47,8 +47,14 @@ class Context:
         if len(tokens) > (room := self.room):
             room = min([room, *(image.start for image in images if image.end > room)])  # half an image is none
             tokens, images, self.overflowed = tokens[:room], tuple(i for i in images if i.end <= room), True
+        if images and not self.now.images:
+            self.check_strays(self.now.prompt, self.now.response)
         self.now.add_given(tokens, images)
         self.left = 0 if self.overflowed else self.left - len(tokens)
+
+    def check_strays(self, *texts: Tokens) -> None:
+        if self.chat("generate").vision.has_stray(*texts):
+            raise RollyardError("the model sampled an image's token, with which no forward pass would take the sample")
 
     def append_messages(self, messages: list[Message]) -> None:
         if len(self.now):

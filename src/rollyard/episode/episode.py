@@ -197,8 +197,8 @@ class Episode:
             raise Halted(reply.error)
         if reply.finish == "error":
             raise RollyardError(reply.error)
-        if transcript.images and chat and chat.vision.reserved & set(np.frombuffer(reply.tokens, np.int32).tolist()):
-            raise RollyardError("the model sampled an image's token, with which no forward pass would take the sample")
+        if transcript.images:
+            context.check_strays(np.frombuffer(reply.tokens, np.int32))
         self._finish = reply.finish
         return reply
 

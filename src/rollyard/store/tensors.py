@@ -1,5 +1,6 @@
 """A batch as tensors. Every per-token tensor is aligned with `input_ids`: a token's logprob stands at that token."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,14 @@ import numpy as np
 from rollyard.chat import Chat
 from rollyard.chat.vision import model_inputs
 from rollyard.errors import require
-from rollyard.types import Batch
+from rollyard.types import Batch, Sample
 
 
 def to_tensors(batch: Batch, chat: Chat | None, packed: bool, pad_token_id: int | None) -> dict[str, Any]:
     torch = require("torch", "to_tensors", "local")
     owners = [(group_id, sample) for group_id, group in enumerate(batch.groups) for sample in group.samples]
+    if chat and any(part.images for sample in batch if not sample.error for part in sample.segments):
+        owners = [(group_id, _without_strays(sample, chat)) for group_id, sample in owners]
     rows = [(g, index, sample, part) for index, (g, sample) in enumerate(owners) for part in sample.segments]
     # A failed sample keeps its row, as one padding token that no loss counts: its ids may be what the model refuses.
     lengths = np.array([1 if s.error else len(p.prompt_ids) + len(p.response_ids) for _, _, s, p in rows], np.int64)
@@ -51,3 +54,9 @@ def to_tensors(batch: Batch, chat: Chat | None, packed: bool, pad_token_id: int 
         tensors |= model_inputs(chat.vision.processor, tensors["input_ids"], images)
         tensors["image_counts"] = torch.tensor(list(map(len, images)))
     return tensors
+
+
+def _without_strays(sample: Sample, chat: Chat) -> Sample:
+    """Beside rows with images, a row of text in which the model sampled an image's token has to count as failed."""
+    texts = (ids for part in sample.segments if not part.images for ids in (part.prompt_ids, part.response_ids))
+    return dataclasses.replace(sample, error="stray", reward=None) if chat.vision.has_stray(*texts) else sample

@@ -66,7 +66,7 @@ class _FewRowsLinear(torch.nn.Linear):
         return product if self.bias is None else product.add_(self.bias)
 
 
-def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None, sight: Sight | None) -> Runner:
+def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None, sight: Sight | None = None) -> Runner:
     on_cpu = model.device.type == "cpu"
     # A CPU is compute-bound at a few dozen rows, so more would only make each step longer.
     step_tokens, max_sequences = (1024, max_sequences or 128) if on_cpu else (8192, max_sequences or 512)

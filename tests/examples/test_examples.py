@@ -1,0 +1,94 @@
+"""The agents in examples/, and each recipe on rows of our own in its data set's shape."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+import transformers
+
+import families
+import tiny_vision
+from scripted import Actor
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+HOPS = [
+    {"question": f"Which river runs by {town}?", "answer": river, "id": town}
+    | {"context": {"title": [town, "Moss"], "sentences": [[f"{town} lies on the {river}.", " It is old."], ["Green."]]}}
+    for town, river in (("Alder", "Wend"), ("Birk", "Tarn"))
+]
+# Each recipe's rows, a text that the first prompt must hold, and an answer that is right for that row alone.
+RECIPES = {
+    "gsm8k": (
+        [{"question": f"Add {a} and 1,000.", "answer": f"<<{a}+1000>>\n#### 1,00{a}"} for a in (2, 3)],
+        "Add 2 and",
+        "So #### 1002",
+    ),
+    "hotpotqa": (HOPS, "Alder lies on the Wend. It is old.", "<answer>the Wend</answer>"),
+    "searchr1": (HOPS, "Which river runs by Alder?\nSearch", "<answer>Wend</answer>"),
+    "musique": (
+        [
+            {"question": "Who?", "answer": name, "answer_aliases": aliases}
+            | {
+                "paragraphs": [
+                    {"idx": 0, "title": "Mill", "paragraph_text": f"{name} built it.", "is_supporting": True}
+                ]
+            }
+            for name, aliases in (("Ann Roe", ["Roe"]), ("Bo", []))
+        ],
+        "Mill\nAnn Roe built it.",
+        "<answer>Roe</answer>",
+    ),
+    "quality": (
+        [{"article": "Rain.", "question": "Sky?", "options": list("pqrs"), "answer": n, "hard": False} for n in (0, 2)],
+        "Rain.\n\nSky?\nA. p",
+        "<answer>A</answer>",
+    ),
+    "arxiv": ([{"text": "We see cats.", "label": n} for n in (1, 10)], "We see cats.", "<answer>cs.CV</answer>"),
+    "scotus_xl": ([{"text": "A tax.", "label": n} for n in (11, 12)], "A tax.", "<answer>Federal Taxation</answer>"),
+    "geo3k": (
+        [{"problem": "<image>Find x.", "answer": x, "images": [tiny_vision.picture(1)]} for x in (r"\frac{1}{2}", "3")],
+        "<fake_token_around_image>Find x.",
+        r"\boxed{0.5}",
+    ),
+}
+
+
+def test_every_recipe_is_tested():
+    assert {path.stem for path in (EXAMPLES / "recipes").glob("*.py")} == {*RECIPES, "recipe"}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_makes_rows_that_run_and_are_scored(name, act, tmp_path, monkeypatch):
+    rows, text, answer = RECIPES[name]
+    datasets.Dataset.from_list([*rows, rows[0]]).to_parquet(tmp_path / "copy" / "train.parquet")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.syspath_prepend(EXAMPLES / "recipes")
+    out = tmp_path / "rows.parquet"
+    monkeypatch.setattr(sys, "argv", ["", str(out), "--source", str(tmp_path / "copy"), "--limit", "2"])
+    runpy.run_path(str(EXAMPLES / "recipes" / f"{name}.py"), run_name="__main__")
+    if name == "geo3k":
+        folder = tiny_vision.save(tmp_path / "model", "idefics3")
+        act = Actor(folder, transformers.AutoTokenizer.from_pretrained(folder))
+    samples = act([answer], out, tools=EXAMPLES / "search/tools.yaml" if name == "searchr1" else None)
+    assert [(sample.error, sample.reward) for sample in samples] == [(None, 1), (None, 0)]
+    assert text in act.text(samples[0].segments[0].prompt_ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "result"),
+    [
+        ("calculator", ("calculator", {"expression": "613 * (50 + -2)"}), "29424"),
+        ("code", ("code_interpreter", {"code": "print(sum(range(800)))"}), "319600"),
+        ("search", ("search", {"query": "capital of Bhutan"}), "Thimphu"),
+    ],
+)
+def test_an_example_agent_finds_its_first_answer_with_its_tool(act, name, call, result):
+    rows = EXAMPLES / name / "rows.jsonl"
+    turns = [families.hermes([call]), f"<answer>{result}</answer>"]
+    first, *others = act(turns, rows, tools=EXAMPLES / name / "tools.yaml")
+    assert result in first.tool_calls[0].result and json.loads(rows.read_text().splitlines()[0])["answer"] == result
+    assert first.reward == 1 and [sample.reward for sample in others] == [0, 0, 0]
