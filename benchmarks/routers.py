@@ -1,6 +1,7 @@
 """rollyard beside least in flight and both real routers, on two real vLLM replicas; and `plan` against a second run.
 
-Usage: routers.py PYTHON, where that Python has vllm-router and sglang-router. It needs `make test-peer PEER=vllm`.
+Usage: routers.py PYTHON [FOLDER], where that Python has vllm-router and sglang-router; the folder keeps the outputs.
+It needs `make test-peer PEER=vllm`.
 The rivals get a bare client that sends text. Every side gets new prompts of the same lengths, so none finds a cache.
 """
 
@@ -26,8 +27,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/peers"))
 import servers
 
 WORDS = "time year people way day man thing world life hand part child eye woman place work week case point home"
-SIZES, SAMPLES, MAX_TOKENS = (1400, 500, 1100, 700, 1300, 900), 6, 24
-OTHER_SIZES, OTHER_SAMPLES, OTHER_MAX_TOKENS = (600, 1500, 800, 1200, 400, 1000, 700, 900), 4, 48
+SIZES, SAMPLES, MAX_TOKENS = (1400, 500, 1100, 700, 1300, 900, 1500, 600, 1200, 1000), 6, 48
+OTHER_SIZES, OTHER_SAMPLES, OTHER_MAX_TOKENS = (600, 1500, 800, 1200, 400, 1000, 700, 900), 4, 96
 FLAGS = [*servers.ADVISED["vllm"], "--num-gpu-blocks-override", "48"]  # 6,144 tokens
 
 
@@ -104,10 +105,10 @@ def run(urls, model, out, sizes=SIZES, samples=SAMPLES, max_tokens=MAX_TOKENS):
     return float(re.search(r"tokens/s for (\S+) s", summary)[1])
 
 
-def main(python):
+def main(python, keep=None):
     model = servers.download()
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(keep or stack.enter_context(tempfile.TemporaryDirectory()))
         urls = list(threads.map(lambda _: stack.enter_context(servers.serve("vllm", model, FLAGS)), range(2)))
         sides = {
             "rollyard": lambda: run(urls, model, folder / "first.parquet"),
@@ -141,4 +142,4 @@ def main(python):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) == 2 else sys.exit(__doc__)
+    main(*sys.argv[1:]) if len(sys.argv) in (2, 3) else sys.exit(__doc__)

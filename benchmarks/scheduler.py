@@ -80,8 +80,8 @@ def race(seed):
     return [[simulate(random_case(seed, draw), make()) for make in POLICIES.values()] for draw in range(DRAWS)]
 
 
-def random_workloads(count=200, first=1000):
-    """Seeds under 1000 were used for tuning."""
+def random_workloads(count=200, first=3000):
+    """Seeds under 3000 were used for tuning."""
     with multiprocessing.Pool() as workers:
         draws = np.array(workers.map(race, range(int(first), int(first) + int(count)), 1))
     for title, times in (
@@ -107,7 +107,7 @@ def without_each(case):
 def mechanisms():
     sets = {name: [(name, seed) for seed in range(3)] for name in ("scotus_xl", "reasoning", "agents")}
     with multiprocessing.Pool() as workers:
-        found = [np.array(workers.map(without_each, cases, 1)) for cases in (*sets.values(), range(1000, 1060))]
+        found = [np.array(workers.map(without_each, cases, 1)) for cases in (*sets.values(), range(3000, 3060))]
     columns = [np.exp(np.log(ratios).mean(0)) for ratios in found] + [found[-1].max(0)]
     rows = [
         (f.name, *(f"{column[i] - 1:+.1%}" for column in columns)) for i, f in enumerate(dataclasses.fields(Mechanisms))

@@ -10,6 +10,7 @@ import pytest
 from rollyard.bench.hardware import hardware_for
 from rollyard.bench.shapes import SHAPES, Shape, Spread
 from rollyard.bench.simulation import Simulation
+from rollyard.bench.workload import Step, Task, Workload
 from rollyard.schedule import POLICIES, Mechanisms, Planner, Ticket
 from rollyard.schedule.costs import Costs
 from rollyard.schedule.lengths import Lengths
@@ -175,3 +176,17 @@ def test_a_sample_is_moved_when_that_pays_and_never_back():
     assert seconds(workload, replicas, Watched()) < 0.85 * seconds(workload, replicas, Planner(Mechanisms(moves=False)))
     stays = [[replica for replica, _ in itertools.groupby(path)] for path in paths.values()]
     assert max(map(len, stays)) > 1 and all(len(stay) == len(set(stay)) for stay in stays)
+
+
+def test_without_metrics_requests_behind_long_prefills_are_not_taken_for_a_full_cache():
+    agents = Shape(Spread(600, 0.3), Spread(100, 0.3), 16_000, turns=Spread(9, 0.3, 20), given=Spread(1000, 0.7))
+    silent = dataclasses.replace(hardware_for("Qwen2.5-7B", "H20"), reports=False)
+    seconds(agents.workload("agents", 0, 14), [silent] * 3, planner := Planner())
+    assert planner.parked == 0 and all(planner.hardware(replica)[1] is None for replica in range(3))
+
+
+def test_the_last_sample_on_a_slow_replica_moves_to_an_idle_fast_one_and_not_to_an_idle_slow_one():
+    answers = [[Step(300)]] * 7
+    for longest in range(8):
+        workload = Workload("tail", [Task(50, [*answers[:longest], [Step(8000)], *answers[longest:]])], 16_000)
+        assert seconds(workload, [SLOW, SLOW, H200, H200]) < 1.4 * seconds(workload, [H200])

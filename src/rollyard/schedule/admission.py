@@ -111,7 +111,7 @@ class Queue:
         fill = 1.0 if group.level.kind.single else AGENT_FILL
         able, room = self._able_for(stage, avoid), np.full(len(ledger.up), np.inf)
         if self._limited:  # an empty replica takes anything, or a sample that fits nowhere would never start
-            room = np.where(ledger.count > 0, fill * ledger.limit - ledger.kv - np.maximum(ledger.growth, 0), room)
+            room = np.where(ledger.count > 0, fill * ledger.limit - ledger.kv - ledger.reserved(), room)
             able = able & (room >= first.tokens + first.growth) & (ledger.count < ledger.seats)
         if not able.any():
             return []
@@ -188,9 +188,7 @@ def park(ledger: Ledger) -> int:
     One that is running ends its turn first. A single turn is left to the engine, whose preemption does as well.
     """
     parked, costs = 0, ledger.model.costs
-    for replica in np.flatnonzero(
-        ledger.kv + FORESIGHT * np.maximum(ledger.growth, 0) > AGENT_FULL * ledger.limit
-    ).tolist():
+    for replica in np.flatnonzero(ledger.kv + FORESIGHT * ledger.reserved() > AGENT_FULL * ledger.limit).tolist():
         claims = ledger.replicas[replica].claims
         episodes = [claim for claim in claims if not claim.group.level.kind.single and not claim.recalled]
         worth = {claim: claim.span_s - claim.due + KEEP * costs.prefill_s(0, claim.tokens) for claim in episodes}
@@ -198,7 +196,7 @@ def park(ledger: Ledger) -> int:
         for claim, value in worth.items():
             shared[claim.group] = shared.get(claim.group, 0) + value / claim.group.homes[replica]
         for claim in sorted(episodes, key=lambda c: (shared[c.group], worth[c])):
-            needed = ledger.kv[replica] + FORESIGHT * max(ledger.growth[replica], 0)
+            needed = ledger.kv[replica] + FORESIGHT * ledger.reserved(replica)
             if len(claims) == 1 or needed <= AGENT_FULL * ledger.limit[replica]:
                 break
             ledger.unsettle(claim)

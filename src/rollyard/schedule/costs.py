@@ -32,6 +32,7 @@ KEEP = 0.8  # of a replica's earlier timings, at each new one, at least
 # A slow start or a hiccup must not be taken for a slow replica. As shares of the time that is being forecast:
 MEMORY = 0.4  # how far back its timings count
 TRUST = 0.2  # how long it must have been timed for a difference to count in full
+TRUST_S = 10.0  # but no longer than this
 DOUBT_STEPS = 24  # by how many a count of steps may be off, as tokens arrive in bursts
 
 
@@ -55,6 +56,7 @@ class CostModel:
     def __init__(self) -> None:
         self.costs = FIRST_GUESS
         self.slowness = np.ones(0)  # each replica's time for the pool's typical second of work
+        self.apparent = np.ones(0)  # the same, without waiting to see if it lasts; NaN until it has been timed
         self.timings = 0
         self._timed_s = np.zeros(0)
         self._recent = np.zeros((0, 5))  # each replica's sums of work and time
@@ -64,6 +66,7 @@ class CostModel:
     def resize(self, replicas: int) -> None:
         self._timed_s = np.append(self._timed_s, np.zeros(replicas - len(self.slowness)))
         self._recent = np.append(self._recent, np.zeros((replicas - len(self.slowness), 5)), 0)
+        self.apparent = np.append(self.apparent, np.full(replicas - len(self.slowness), np.nan))
         self.slowness = np.append(self.slowness, np.ones(replicas - len(self.slowness)))
 
     def add(self, replica: int, meter: Meter) -> None:
@@ -89,8 +92,9 @@ class CostModel:
         recent = self._recent[timed]
         errors = np.log(recent[:, 4] / (recent[:, :4] @ self.costs))
         errors -= np.median(errors)
-        errors *= np.minimum(self._timed_s[timed] / (TRUST * horizon_s + 1e-9), 1)
-        self.slowness[timed] = np.exp(errors * errors**2 / (errors**2 + (0.05 + DOUBT_STEPS / recent[:, 0]) ** 2))
+        trust = np.minimum(self._timed_s[timed] / (min(TRUST * horizon_s, TRUST_S) + 1e-9), 1)
+        for factors, logs in ((self.apparent, errors), (self.slowness, errors * trust)):
+            factors[timed] = np.exp(logs * logs**2 / (logs**2 + (0.05 + DOUBT_STEPS / recent[:, 0]) ** 2))
 
 
 def _regress(rows: np.ndarray, start: Costs) -> Costs:

@@ -6,6 +6,7 @@ or in a tool call. A prompt and a stem count once on each replica that has a sam
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ ORDER = 12
 HORIZONS = np.array([0.0, 0.15, 0.4, 0.9])  # in usual lengths: where a replica's use of KV is looked at for its peak
 # How much of that growth is set aside. A single turn that is preempted costs less than an empty seat; episodes more.
 GROWTH, AGENT_GROWTH = 0.5, 1.0
+RESERVE = 0.4  # the most of a cache that is set aside: a forecast of more is too far ahead to leave it idle for
 PAUSE = 0.5  # the share of a sample's tool time that its replica cannot fill with other work
 SPAN_WORK = 4  # in a sample's urgency, its work also stands for that of its siblings
 
@@ -62,7 +64,7 @@ class Claim:
         None  # at its return: tokens that should be cached, churn since, KV in use
     )
     turn_tokens: int = 0
-    spare_steps: float = 0.0  # its replica's, when it last made progress
+    spare_steps: float | None = None  # its replica's, at the review since which it has made no progress
     recalled: bool = False
     left_behind: tuple[int, ...] = ()
     settled_until: float = 0.0  # it is not moved again until it has this many tokens
@@ -121,6 +123,10 @@ class Ledger:
     def finish_s(self) -> np.ndarray:
         """When each replica will be done: steps carry all its samples at once, so only the longest one's count."""
         return np.asarray(self.model.slowness * (np.maximum(self.work_s, 0) + np.maximum(self.tail, 0) ** (1 / ORDER)))
+
+    def reserved(self, replicas: int | slice = slice(None)) -> Any:
+        """The tokens that are kept free for samples to grow into."""
+        return np.minimum(np.maximum(self.growth[replicas], 0), RESERVE * self.limit[replicas])
 
     def fair_s(self, finish_s: np.ndarray, among: np.ndarray, waiting_s: float) -> float:
         """When the replicas in this mask would all be done, if their work and the waiting work were shared evenly."""

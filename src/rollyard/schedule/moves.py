@@ -16,6 +16,7 @@ LATENCY_STEPS = 4  # an abort and a new request
 FILL = 0.9  # of the target's cache
 ROUNDS = 2
 SETTLE = 1.5
+SPEED = 0.25  # the share of the latest replica's time by which a target's speed counts
 
 
 def rebalance(ledger: Ledger, waiting_s: float, review_s: float) -> list[Claim]:
@@ -24,19 +25,24 @@ def rebalance(ledger: Ledger, waiting_s: float, review_s: float) -> list[Claim]:
     for role in {replica.role for replica in ledger.replicas}:
         among = ledger.up & [replica.role == role for replica in ledger.replicas]
         peers = np.flatnonzero(among)
-        for _ in range(ROUNDS if len(peers) > 1 else 0):
+        for turn in range(ROUNDS if len(peers) > 1 else 0):
             finish_s = ledger.finish_s()
-            fair_s = ledger.fair_s(finish_s, among, waiting_s)
-            order, before = peers[np.argsort(finish_s[peers])].tolist(), len(moved)
-            for early, late in zip(order, order[::-1], strict=True):
+            fair_s, sources = ledger.fair_s(finish_s, among, waiting_s), peers[np.argsort(-finish_s[peers])].tolist()
+            # Of two idle replicas the faster is the better. A later round pairs them differently.
+            ranks = finish_s[peers] + SPEED * finish_s[sources[0]] * ledger.model.slowness[peers]
+            targets = [replica for replica in peers[np.argsort(ranks)].tolist() if _is_known(ledger, replica)]
+            for late, early in zip(sources, targets[turn * (not moved) :], strict=False):
                 if finish_s[late] < fair_s * (1 + GAP / 4) or finish_s[early] > finish_s[late] * (1 - GAP):
                     break
                 if finish_s[late] < 10 * review_s:  # what is known of it is too stale for so short a time
                     break
                 moved += _shift(ledger, late, early)
-            if len(moved) == before:
-                break
     return moved
+
+
+def _is_known(ledger: Ledger, replica: int) -> bool:
+    """A sample cannot come back, so it goes to no busy replica whose speed is about to be known."""
+    return not (ledger.count[replica] and np.isnan(ledger.model.apparent[replica]))
 
 
 def _can_move(claim: Claim, target: int) -> bool:
@@ -47,6 +53,10 @@ def _can_move(claim: Claim, target: int) -> bool:
 
 def _shift(ledger: Ledger, source: int, target: int) -> list[Claim]:
     costs, (slow_source, slow_target) = ledger.model.costs, ledger.model.slowness[[source, target]].tolist()
+    # A difference in speed that has not lasted yet is no reason to move, but reason enough not to.
+    slow_target = float(
+        np.fmax(slow_target, slow_source * ledger.model.apparent[target] / ledger.model.apparent[source])
+    )
     work_source, work_target = ledger.work_s[[source, target]].tolist()
     tail_source, tail_target = np.maximum(ledger.tail[[source, target]], 1e-30).tolist()
 
@@ -80,7 +90,7 @@ def _shift(ledger: Ledger, source: int, target: int) -> list[Claim]:
         # The later of two uncertain times. Sharing out the same steps between two replicas does not shorten it.
         later = root(source_s**ORDER + target_s**ORDER)
         group = members[0][0].group
-        room = FILL * ledger.limit[target] - ledger.kv[target] - max(ledger.growth[target], 0)
+        room = FILL * ledger.limit[target] - ledger.kv[target] - ledger.reserved(target)
         room -= group.tokens - ledger.held_tokens(group, target)
         seats = ledger.seats[target] - ledger.count[target]
         work, tail, cost, best, choice = 0.0, 0.0, prompt_s, later - LATENCY_STEPS * costs.step_s, None

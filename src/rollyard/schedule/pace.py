@@ -26,7 +26,7 @@ def count(ledger: Ledger, claim: Claim) -> int:
     state.meter.tokens += new
     state.meter.reads += new * (context + new / 2)
     state.churn += new
-    claim.counted, claim.cached_on, claim.spare_steps = ticket.made, ticket.replica, state.spare_steps
+    claim.counted, claim.cached_on, claim.spare_steps = ticket.made, ticket.replica, None
     claim.tokens += new
     claim.turn_tokens += new
     claim.budget -= new
@@ -53,7 +53,10 @@ def measure(ledger: Ledger, claims: list[Claim], now: float, learn: bool, waitin
         if new := count(ledger, claim):
             if new > steps[replica]:
                 steps[replica] = new
-        elif ledger.replicas[replica].spare_steps - claim.spare_steps > STUCK_STEPS + claim.context / CHUNK_TOKENS:
+        elif (
+            claim.spare_steps is not None
+            and ledger.replicas[replica].spare_steps - claim.spare_steps > STUCK_STEPS + claim.context / CHUNK_TOKENS
+        ):
             stuck[replica] += 1
             continue
         if claim.counted:
@@ -73,10 +76,15 @@ def measure(ledger: Ledger, claims: list[Claim], now: float, learn: bool, waitin
         meter.steps += made
         meter.seconds += now - state.timed_at if state.requests else 0
         state.timed_at = now
+        if (meter.blind or not learn) and np.isnan(ledger.model.apparent[replica]):
+            ledger.model.apparent[replica] = 1  # no timing is to be waited for
         if meter.blind:
             state.meter = Meter()
         elif made and meter.steps >= (TIMING_STEPS if state.requests else 8) and meter.seconds > 0:
             state.meter = Meter()
             if learn:
                 ledger.model.add(replica, meter)
+    for claim in claims:  # the steps that have just been counted may have come before its request, or its last token
+        if claim.spare_steps is None and claim.ticket and claim.ticket.replica is not None:
+            claim.spare_steps = ledger.replicas[claim.ticket.replica].spare_steps
     ledger.model.fit(float(np.median(ledger.finish_s())))

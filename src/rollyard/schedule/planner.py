@@ -197,7 +197,7 @@ class Planner(Policy):
     def _start(self, now: float, claim: Claim) -> Ticket:
         assert claim.ticket and claim.home is not None
         state = self.ledger.replicas[claim.home]
-        claim.ticket.replica, claim.spare_steps = claim.home, state.spare_steps
+        claim.ticket.replica, claim.spare_steps = claim.home, None
         if claim.cached_on == claim.home and claim.cached_tokens > claim.group.tokens + MISSED_TOKENS:
             claim.returned = claim.cached_tokens, state.churn - claim.churn, float(self.ledger.kv[claim.home])
         if not state.requests:
