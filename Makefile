@@ -5,18 +5,21 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow test-peer lint
+.PHONY: demo test test-slow test-models test-peer lint bubblewrap
 
 demo: $(VENV)/installed
 	$(BIN)/rollyard run examples/arithmetic.jsonl --model $(MODEL) -n 4 --max-tokens 64 --temperature 0.7 \
 		--reward gsm8k --out out/demo.parquet --overwrite
 	$(BIN)/rollyard show out/demo.parquet
 
-test: $(VENV)/installed
-	$(BIN)/pytest -q
+test: $(VENV)/installed bubblewrap
+	$(BIN)/pytest -q -rs
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -q -m slow
+
+test-models: $(VENV)/installed bubblewrap
+	$(BIN)/pytest -q -rP -o 'pythonpath=tests tests/peers' tests/peers/test_embedded.py
 
 test-peer:
 	TORCH='$(TORCH)' $(PYTHON) tests/peers/install.py $(PEER)
@@ -26,6 +29,11 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Only root can install it. Without it, the local sandbox's tests are skipped, and say so.
+bubblewrap:
+	@command -v bwrap >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || \
+		{ apt-get update -q && apt-get install -y -q bubblewrap; }
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

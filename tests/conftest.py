@@ -1,4 +1,5 @@
 import functools
+import shutil
 import subprocess
 import sys
 
@@ -69,6 +70,14 @@ def family(tmp_path_factory):
         return str(folder), families.save_tokenizer(folder, families.FAMILIES[name])
 
     return make
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    """Skips only where bubblewrap itself cannot run, so a fault of ours still fails."""
+    trial = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    if not shutil.which("bwrap") or subprocess.run(trial, capture_output=True).returncode:
+        pytest.skip("the local sandbox needs bubblewrap and user namespaces")
 
 
 @pytest.fixture

@@ -86,7 +86,9 @@ def test_a_recipe_makes_rows_that_run_and_are_scored(name, act, tmp_path, monkey
         ("search", ("search", {"query": "capital of Bhutan"}), "Thimphu"),
     ],
 )
-def test_an_example_agent_finds_its_first_answer_with_its_tool(act, name, call, result):
+def test_an_example_agent_finds_its_first_answer_with_its_tool(act, name, call, result, request):
+    if name == "code":
+        request.getfixturevalue("bubblewrap")
     rows = EXAMPLES / name / "rows.jsonl"
     turns = [families.hermes([call]), f"<answer>{result}</answer>"]
     first, *others = act(turns, rows, tools=EXAMPLES / name / "tools.yaml")

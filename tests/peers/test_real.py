@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import real_agents
 import servers
 import tiny
 from rollyard import Sampling, SetupError, Yard
@@ -75,6 +76,10 @@ class TestAdvisedFlags(OnServer):
         assert [sample.segments[0].turns for sample in batch] == [2, 2]
         check(folder, [sample.segments[0] for sample in batch], 1.0)
 
+    def test_a_tool_using_run_is_exact(self, url, folder):
+        with Yard([url], model=folder) as yard:
+            real_agents.check_tools(yard, folder)
+
     def test_a_stop_string_is_kept_and_top_k_renormalises(self, url, folder):
         with Yard([url], model=folder) as yard:
             (counted,) = yard.generate(["1, 2, 3, 4,"], sampling=Sampling(temperature=0, stop=[" 7"], max_tokens=30))
@@ -127,6 +132,12 @@ def test_raw_logprobs_and_missing_flags_are_caught(folder, cli):
             assert yard.generate([[30]], sampling=Sampling(max_tokens=2)).samples[0].error is None
             with pytest.raises(SetupError, match=remedies[0]):
                 yard.generate([[30]], sampling=Sampling(temperature=0.7))
+
+
+def test_images_in_rows_and_from_a_tool_are_exact(tmp_path):
+    folder = real_agents.vision_model(tmp_path / "vision")
+    with servers.serve(PEER, folder, servers.ADVISED[PEER]) as url, Yard([url], model=folder) as yard:
+        real_agents.check_images(yard, folder)
 
 
 @contextlib.contextmanager

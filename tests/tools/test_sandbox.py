@@ -15,6 +15,8 @@ from rollyard import InputError, SetupError, rewards
 from rollyard.sandbox import Program, make_sandbox
 from rollyard.tools import Code
 
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
 
 def marked(mark):
     """Processes anywhere that have given themselves this name."""

@@ -42,8 +42,8 @@ class Judge:
         self._gate = Gate(self._sandbox.concurrency, None, Program("").seconds + self._sandbox.slack_s)
 
     def check(self, answer: Any) -> None:
-        self._sandbox.check("python")
         cases(answer, "")
+        self._sandbox.check("python")
 
     async def call(self, keywords: dict[str, Any]) -> dict[str, Any]:
         from rollyard.sandbox import Program

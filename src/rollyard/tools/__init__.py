@@ -1,4 +1,4 @@
-"""One interface, and one file for each kind of tool. See docs/agents.md."""
+"""One interface, and one file for each kind of tool. See docs/tools.md."""
 
 from rollyard.errors import ServiceError
 from rollyard.tools.base import Tool, ToolError, ToolResult

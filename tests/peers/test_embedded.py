@@ -1,0 +1,20 @@
+"""Real models on the embedded engine: `make test-models`."""
+
+import pytest
+
+import real_agents
+import servers
+from rollyard import Yard
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+@pytest.mark.parametrize("example", ["calculator", "code", "search"])
+def test_an_example_agent_uses_its_tool_and_is_exact(example):
+    with Yard(model=(folder := servers.download())) as yard:
+        real_agents.check_tools(yard, folder, example)
+
+
+def test_images_in_rows_and_from_a_tool_are_exact(tmp_path):
+    with Yard(model=(folder := real_agents.vision_model(tmp_path / "vision"))) as yard:
+        real_agents.check_images(yard, folder)
