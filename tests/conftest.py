@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import families
 import tiny
 from fake import Fake
 from scripted import Actor
+from trainable import Trainable
 
 pytest.register_assert_rewrite("rollyard.engines.contract")
 
@@ -26,6 +28,25 @@ def fake():
     yield make
     for replica in made:
         replica.close()
+
+
+@pytest.fixture
+def trainable():
+    """As `fake`, for replicas whose weights can be changed."""
+    with contextlib.ExitStack() as made:
+        yield lambda *dialect, **settings: made.enter_context(contextlib.closing(Trainable(*dialect, **settings)))
+
+
+@pytest.fixture
+def weights(tmp_path):
+    """Gives a folder that holds that version, for a trainable replica."""
+
+    def save(version):
+        (folder := tmp_path / f"weights-{version}").mkdir(exist_ok=True)
+        (folder / "model.safetensors").write_text(str(version))
+        return folder
+
+    return save
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ class Call:
     params: dict
     body: dict
     sent: list = field(default_factory=list)
+    biases: list = field(default_factory=list)
     aborted: bool = False
     ending: str = ""
 
@@ -60,7 +61,8 @@ class Fake:
         self.cache = 'block_size="16",num_gpu_blocks="9000"'
         self.script = self.before = self.key = self.expand = None
         self.token_route = self.metrics = self.cumulative = True
-        self.raw_logprobs = self.has_experts = self.paused = self.hung = False
+        self.raw_logprobs = self.has_experts = self.paused = self.hung = self.frozen = False
+        self.interval = 1  # tokens in each event
         assert settings.keys() <= vars(self).keys(), settings
         vars(self).update(settings)
         self.all_calls, self.running, self.generated, self._cached = [], {}, 0, set()
@@ -118,13 +120,13 @@ class Fake:
             server |= {"incremental_streaming_output": not self.cumulative, "sampling_mask_max_tokens": 64}
             return {
                 "/model_info": {"model_path": self.model, "weight_version": self.weights},
-                "/server_info": server | {"enable_metrics": self.metrics},
+                "/server_info": server | {"enable_metrics": self.metrics, "stream_interval": self.interval},
             }
         return {
             "/version": {"version": self.version},
             "/v1/models": {"data": [{"id": self.model, "root": self.model, "max_model_len": self.context}]},
             "/weight_info": {"weight_version": self.weights},
-            "/is_paused": {"is_paused": self.paused},
+            "/is_paused": {"is_paused": self.paused or self.frozen},
         }
 
     async def _handle(self, request):
@@ -199,22 +201,27 @@ class Fake:
         self.running[call.id] = call
         try:
             await response.prepare(request)
-            labels = []
+            labels, new = [], 0
             while not call.ending:
                 if self.before and not call.is_probe:
                     await self.before(call)
                 while self.hung:
                     await asyncio.sleep(0.01)
                 await asyncio.sleep(self.step_s)
+                while self.frozen and not call.aborted:
+                    await asyncio.sleep(0.002)
                 if call.aborted:
-                    call.ending, new = "abort", 0
+                    call.ending = "abort"
                 else:
                     labels.append(self.weights)
                     call.sent.append(tokens[len(call.sent)])
-                    self.generated, new = self.generated + 1, 1
+                    call.biases.append(self.bias)
+                    self.generated, new = self.generated + 1, new + 1
                     done, full = len(call.sent) == len(tokens), len(call.sent) == call.max_tokens
                     call.ending = "stop" if done else "length" if full else ""
-                events = self._events(call, new, labels, cached) + ["[DONE]"] * bool(call.ending)
+                if new < self.interval and not call.ending:
+                    continue
+                events, new = self._events(call, new, labels, cached) + ["[DONE]"] * bool(call.ending), 0
                 await response.write("".join(f"data: {event}\n\n" for event in events).encode())
         except ConnectionError:
             pass
@@ -229,7 +236,7 @@ class Fake:
         at = range(len(whole) - count, len(whole))
         tokens, logprobs = (
             [whole[i] for i in at],
-            [logprob(whole[i - 1], whole[i], temperature) - self.bias for i in at],
+            [logprob(whole[i - 1], whole[i], temperature) - call.biases[i - len(call.context)] for i in at],
         )
         spans = [{"version": label, "start": i} for i, label in enumerate(labels) if not i or label != labels[i - 1]]
         routed = experts(whole) if self.has_experts and call.ending else None

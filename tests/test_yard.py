@@ -11,6 +11,7 @@ import pytest
 import rollyard
 from fake import rows
 from rollyard import AsyncYard, InputError, RollyardError, Sampling, Yard
+from rollyard.call import Settings
 
 
 def responses(batch):
@@ -134,10 +135,12 @@ def parameters(function):
 def test_the_public_surface_is_pinned():
     """A program written against a release keeps working, so names are only ever added here."""
     assert " ".join(name for name in rollyard.__all__ if getattr(rollyard, name)) == (
-        "AsyncYard Batch Episode Group InputError Layout OutOfTokens Prompt RollyardError Sample Sampling Segment "
-        "SetupError ToolCall ToolUse Turn Yard engines rewards tools"
+        "AsyncStream AsyncYard Batch Episode Group InputError Layout OutOfTokens Prompt RollyardError Sample Sampling "
+        "Segment SetupError SharedYard Stream ToolCall ToolUse Turn Update Yard engines mixed_rewards rewards tools"
     )
-    assert " ".join(rollyard.engines.__all__) == "Engine Failed Finding Info Load Output Refused Request Unavailable"
+    assert " ".join(rollyard.engines.__all__) == (
+        "Control Engine Failed Finding Info Load Output Refused Request Unavailable"
+    )
     tools = {name: getattr(rollyard.tools, name) for name in rollyard.tools.__all__}
     assert " ".join(tools) == "Code Function Mcp Search ServiceError Tool ToolError ToolResult"
     assert [parameters(tools[name]) for name in ("Code", "Function", "Mcp", "Search", "Tool")] == [
@@ -149,8 +152,16 @@ def test_the_public_surface_is_pinned():
     ]
     rewards = {name: parameters(getattr(rollyard.rewards, name)) for name in rollyard.rewards.__all__}
     assert rewards == dict.fromkeys(["code", "exact_match", "f1", "gsm8k", "math"], "text answer")
+    for yard in (Yard, AsyncYard, rollyard.SharedYard):
+        assert " ".join(sorted(public(yard).split())) == "close generate sleep stream update_weights version wake"
+        assert parameters(yard.update_weights) == "self source mode version transport folder dtype"
+        assert parameters(yard.sleep) == "self discard"
+    assert parameters(rollyard.SharedYard) == "engines owner settings"
+    assert ["self", "prompts", *Settings.__annotations__] == parameters(Yard.generate).split()
     for yard in (Yard, AsyncYard):
-        assert sorted(public(yard).split()) == ["close", "generate"]
+        assert parameters(yard.stream) == (
+            "self prompts groups_per_batch max_staleness keep epochs shuffle isolate_agent settings"
+        )
         assert parameters(yard) == (
             "engines model backend dtype chat_template engine_options concurrency stall_s pool_wait_s probe sandbox"
         )
@@ -165,7 +176,8 @@ PINNED = {
     rollyard.Sampling: "max_tokens temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty "
     "stop stop_token_ids ignore_eos seed routed_experts replace",
     rollyard.Layout: "prompt_column answer_column chat encoding split subset",
-    rollyard.Prompt: "row sampling n token_ids text messages tools answer data_source metadata error images offered",
+    rollyard.Prompt: "row sampling n token_ids text messages tools answer data_source metadata error images offered "
+    "epoch",
     rollyard.Turn: "token_ids logprobs text finish_reason tool_calls",
     rollyard.ToolCall: "name arguments id error to_dict",
     rollyard.ToolUse: "turn id name arguments result outcome seconds reward info",
@@ -176,13 +188,17 @@ PINNED = {
     rollyard.Sample: "row sample segments finish_reason metadata reward reward_info error text tool_calls "
     "generated_tokens",
     rollyard.Group: "prompt samples",
-    rollyard.Batch: "groups seed samples to_arrow to_tensors",
+    rollyard.Batch: "groups seed samples share to_arrow to_tensors",
+    rollyard.Stream: "state_dict load_state_dict close",
+    rollyard.AsyncStream: "state_dict load_state_dict close",
+    rollyard.Update: "version transport seconds bytes_sent paused_s missed",
+    rollyard.engines.Control: "label pause load resume can_freeze sleep wake",
     rollyard.Episode: "row sample answer metadata messages tokens_left generate call_tools "
     "append_tokens append_messages reset",
-    rollyard.engines.Engine: "start generate abort poll load close",
+    rollyard.engines.Engine: "control start generate abort poll load close",
     rollyard.engines.Request: "id prompt sampling max_tokens sample_seed response cache_salt images seed token_ids "
     "marked_ids",
-    rollyard.engines.Output: "add cached_tokens finish logprobs routed_experts tokens versions",
+    rollyard.engines.Output: "add bursts cached_tokens finish logprobs routed_experts tokens versions",
     rollyard.engines.Info: "kind version models context_tokens kv_tokens weights findings logprobs_remedy "
     "experts_remedy cached_remedy takes_images images_remedy",
     rollyard.engines.Load: "running waiting kv_used tokens paused",

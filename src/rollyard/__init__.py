@@ -5,14 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollyard import engines, rewards, tools
+    from rollyard.blocking import Yard
     from rollyard.episode import Episode
     from rollyard.errors import InputError, OutOfTokens, RollyardError, SetupError
     from rollyard.prompts import Layout
+    from rollyard.ranks import SharedYard
+    from rollyard.stream import AsyncStream, Stream, mixed_rewards
     from rollyard.types import Batch, Group, Prompt, Sample, Sampling, Segment, ToolCall, ToolUse, Turn
-    from rollyard.yard import AsyncYard, Yard
+    from rollyard.weights.shipment import Update
+    from rollyard.yard import AsyncYard
 
 __version__ = "0.1.0"
 __all__ = [
+    "AsyncStream",
     "AsyncYard",
     "Batch",
     "Episode",
@@ -26,11 +31,15 @@ __all__ = [
     "Sampling",
     "Segment",
     "SetupError",
+    "SharedYard",
+    "Stream",
     "ToolCall",
     "ToolUse",
     "Turn",
+    "Update",
     "Yard",
     "engines",
+    "mixed_rewards",
     "rewards",
     "tools",
 ]
@@ -41,7 +50,7 @@ def __getattr__(name: str) -> Any:
     if name in ("engines", "rewards", "tools"):
         return import_module(f"rollyard.{name}")
     if name in __all__:
-        for home in ("errors", "types", "prompts", "episode", "yard"):
+        for home in ("errors", "types", "prompts", "episode", "stream", "blocking", "ranks"):
             if found := getattr(import_module(f"rollyard.{home}"), name, None):
                 return found
     raise AttributeError(f"module 'rollyard' has no attribute {name!r}")

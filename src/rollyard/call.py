@@ -1,13 +1,18 @@
-"""The settings of one call, apart from its prompts."""
+"""The settings of one call, apart from its prompts, and what is set up for it."""
 
+import asyncio
 import os
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypedDict
 
 from rollyard.chat import Chat
+from rollyard.chat.calls import Format
 from rollyard.episode import Rules
 from rollyard.episode.agents import Agents, Cast
+from rollyard.episode.stage import Thinking
+from rollyard.episode.troupe import Troupe
 from rollyard.errors import InputError
 from rollyard.prompts import Layout, Preparer
 from rollyard.prompts.prepare import check_n
@@ -17,6 +22,39 @@ from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt, Sampling
 
 Tools = Source | Iterable[Source]
+
+
+class Settings(TypedDict, total=False):
+    """The keywords of `generate`."""
+
+    n: int
+    sampling: Sampling | None
+    reward: Reward | None
+    agent: Agents | None
+    layout: Layout | None
+    limit: int | None
+    reward_timeout_s: float
+    isolate_reward: bool | None
+    tools: Tools | None
+    max_turns: int | None
+    max_tool_tokens: int | None
+    tool_format: Format
+    thinking: Thinking
+
+
+@dataclass(frozen=True, slots=True)
+class Rig:
+    troupe: Troupe
+    scorer: Scorer
+    preparer: Preparer
+    concurrency: int
+
+    async def sent(self) -> None:
+        """Wait until the samples that were just handed to a job have given the fleet their orders."""
+        for _ in range(2):  # the first may have waited for a check of their sampling
+            for _ in range(4):
+                await asyncio.sleep(0)
+            await self.troupe.stage.fleet.flush()
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,17 +75,21 @@ class Call:
     @classmethod
     def of(
         cls,
-        n: int,
-        sampling: Sampling | None,
-        reward: Reward | None,
-        agent: Agents | None,
-        layout: Layout | None,
-        limit: int | None,
-        reward_timeout_s: float,
-        isolate_reward: bool | None,
-        tools: Tools | None,
-        rules: Rules,
+        n: int = 1,
+        sampling: Sampling | None = None,
+        reward: Reward | None = None,
+        agent: Agents | None = None,
+        layout: Layout | None = None,
+        limit: int | None = None,
+        reward_timeout_s: float = 30.0,
+        isolate_reward: bool | None = None,
+        tools: Tools | None = None,
+        max_turns: int | None = None,
+        max_tool_tokens: int | None = None,
+        tool_format: Format = "auto",
+        thinking: Thinking = "keep",
     ) -> "Call":
+        rules = Rules(max_turns, max_tool_tokens, tool_format, thinking)
         if not isinstance(sampling, Sampling | None):
             raise InputError(f"sampling must be a rollyard.Sampling, not a {type(sampling).__name__}")
         sampling = sampling or Sampling()

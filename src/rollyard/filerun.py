@@ -45,16 +45,16 @@ class _JournalSink:
         self.seen += prompt.n
         return [sample for sample in range(prompt.n) if not self._journal.is_done(prompt.row, sample)]
 
-    def progress(self, row: int, sample: int) -> dict[int, Reply] | None:
-        return self._journal.take_progress(row, sample)
+    def progress(self, prompt: Prompt, sample: int) -> dict[int, Reply] | None:
+        return self._journal.take_progress(prompt.row, sample)
 
     def finished(self, prompt: Prompt, samples: list[Sample]) -> None:
         self._journal.add([record for sample in samples for record in flatten(sample)])
         self.errors += sum(sample.error is not None for sample in samples)
 
-    def unfinished(self, row: int, sample: int, turns: dict[int, Reply]) -> None:
+    def unfinished(self, prompt: Prompt, sample: int, turns: dict[int, Reply]) -> None:
         with contextlib.suppress(OSError):  # on a full disk the sample starts again, from the same seed
-            self._journal.add_progress(row, sample, turns)
+            self._journal.add_progress(prompt.row, sample, turns)
 
 
 def _learned(fleet: Fleet) -> list[dict[str, Any]]:
@@ -135,6 +135,7 @@ class FileRun:
 
     async def _generate(self, yard: AsyncYard, journal: Journal, settings: dict[str, Any]) -> Summary:
         fleet = await yard._started()
+        assert isinstance(fleet, Fleet)
         settings |= {
             "model": yard._model,
             "tokenizer_sha256": yard._chat and yard._chat.fingerprint(),

@@ -174,6 +174,7 @@ class Prompt:
     error: str | None = None
     images: Sequence[Image] = ()
     offered: tuple[str, ...] = ()  # the names of the tools that it may call
+    epoch: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,6 +275,19 @@ class Batch:
     def __repr__(self) -> str:
         failed = sum(sample.error is not None for sample in self)
         return f"<Batch of {len(self.groups)} groups, {len(self)} samples, {failed} with an error>"
+
+    def share(self, index: int, count: int) -> "Batch":
+        """One of `count` parts, for a data-parallel rank: whole groups, as many in each, and about as many tokens."""
+        if not 0 <= index < count:
+            raise InputError(f"a batch in {count} shares has none of number {index}")
+        sizes = [
+            sum(len(part.prompt_ids) + len(part.response_ids) for sample in group.samples for part in sample.segments)
+            for group in self.groups
+        ]
+        shares: list[list[int]] = [[] for _ in range(count)]
+        for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+            min(shares, key=lambda share: (len(share), sum(sizes[each] for each in share))).append(position)
+        return Batch([self.groups[position] for position in sorted(shares[index])], self.seed, self._chat)
 
     def to_arrow(self) -> "pa.Table":
         """The columns of an output file: one row for each segment."""

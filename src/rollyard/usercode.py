@@ -46,6 +46,24 @@ async def in_thread(work: Callable[[], T]) -> T:
     return value  # type: ignore[no-any-return]
 
 
+def pickled(function: Any, what: str) -> bytes:
+    """By value, so that the worker need not import the caller's module, and run it again."""
+    import cloudpickle
+
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    ours = module is None or module.__name__.startswith("rollyard.")
+    register = not ours and module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    try:
+        if register:
+            cloudpickle.register_pickle_by_value(module)
+        return cloudpickle.dumps(function)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise InputError(f"{what} cannot be sent to a worker process: {describe(error)}") from error
+    finally:
+        if register:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
 def source_file(spec: str) -> Path:
     return Path(spec.rpartition(":")[0]).expanduser()
 

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -97,7 +97,6 @@ def run(
     import uvloop
 
     from rollyard.call import Call
-    from rollyard.episode import Rules
     from rollyard.filerun import FileRun
     from rollyard.prompts import Layout
     from rollyard.types import Sampling
@@ -125,8 +124,8 @@ def run(
     )
     if not (model or engines):
         raise InputError("there is nothing to generate with: pass --model, or --engine with a server's URL")
-    rules = Rules(max_turns, max_tool_tokens, tool_format.replace("-", "_"), thinking)  # type: ignore[arg-type]
-    call = Call.of(n, sampling, reward, _agents(agent or []), layout, limit, reward_timeout, None, tools, rules)
+    rules: tuple[Any, ...] = max_turns, max_tool_tokens, tool_format.replace("-", "_"), thinking
+    call = Call.of(n, sampling, reward, _agents(agent or []), layout, limit, reward_timeout, None, tools, *rules)
     yard = AsyncYard(
         engines or (),
         model=model,

@@ -1,5 +1,6 @@
 """One interface for inference engines. These names are what a back end from another package needs."""
 
 from rollyard.engines.base import Engine, Failed, Finding, Info, Load, Output, Refused, Request, Unavailable
+from rollyard.engines.control import Control
 
-__all__ = ["Engine", "Failed", "Finding", "Info", "Load", "Output", "Refused", "Request", "Unavailable"]
+__all__ = ["Control", "Engine", "Failed", "Finding", "Info", "Load", "Output", "Refused", "Request", "Unavailable"]

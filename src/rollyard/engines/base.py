@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from rollyard.engines.control import Control
 from rollyard.errors import RollyardError
 from rollyard.seeds import mix
 from rollyard.types import NO_TOKENS, Image, Sampling, Tokens
@@ -61,11 +62,12 @@ class Request:
 class Output:
     """What a request has produced so far. The engine adds to it; the caller may read it at any time."""
 
-    __slots__ = ("cached_tokens", "finish", "logprobs", "routed_experts", "tokens", "versions")
+    __slots__ = ("bursts", "cached_tokens", "finish", "logprobs", "routed_experts", "tokens", "versions")
 
     def __init__(self) -> None:
         self.tokens = array("i")
         self.logprobs = array("f")
+        self.bursts = 0  # how often tokens were added
         self.finish: Literal["stop", "length", "abort"] | None = None
         self.cached_tokens: int | None = None
         # (index of a token, label of the weights from there on); empty if the engine has not said.
@@ -78,6 +80,7 @@ class Output:
             raise Failed(f"sent {len(tokens)} tokens with {len(logprobs)} logprobs")
         self.tokens.fromlist(tokens)
         self.logprobs.fromlist(logprobs)
+        self.bursts += 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +123,8 @@ class Load:
 
 class Engine(ABC):
     """One replica. A plug-in is built as `Class(target, **options)`, where the target is a model or a URL."""
+
+    control: Control | None = None  # set by `start`, if its weights can be changed
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -2,15 +2,22 @@
 
 from rollyard.engines.base import Engine, Info, Load, Output, Request
 from rollyard.engines.http import Connection, HttpEngine
-from rollyard.engines.sglang_http import SglangServer, model_info
+from rollyard.engines.sglang_control import model_info
+from rollyard.engines.sglang_http import SglangServer
 from rollyard.engines.vllm_http import VllmServer
 
 
 class Server(Engine):
     def __init__(
-        self, url: str, *, api_key: str | None = None, seeds: bool | None = None, experts_per_token: int | None = None
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        seeds: bool | None = None,
+        experts_per_token: int | None = None,
     ) -> None:
-        self._connection = Connection(url, api_key)
+        self._connection = Connection(url, api_key, admin_key)
         super().__init__(self._connection.name)
         self._sglang = SglangServer(self._connection, seeds=seeds, experts_per_token=experts_per_token)
         self._vllm = VllmServer(self._connection, seeds=seeds)
@@ -18,6 +25,7 @@ class Server(Engine):
 
     async def start(self) -> Info:
         self._adapter = self._sglang if await model_info(self._connection) else self._vllm
+        self.control = self._adapter.control
         return await self._adapter.start()
 
     async def generate(self, request: Request, out: Output) -> None:

@@ -26,6 +26,7 @@ CONTROL_TIMEOUT_S = 10.0
 TICK_S = 0.1
 READS_PER_TICK = 8  # streams take turns, so a crowded replica costs no more than a quiet one
 BUFFER_BYTES = 1 << 24  # aiohttp stops reading a socket when its buffer is full; the tick empties it long before
+DROP_S = 0.05
 IDLE_S = 4.0  # under uvicorn's 5 s, after which the server closes an idle connection
 
 _encode = msgspec.json.Encoder().encode
@@ -34,6 +35,10 @@ _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(\{.*\})? +(\S+)", re.MULTILINE)
 
 class WrongRoute(Unavailable):
     """The server lacks the route, or forbids it."""
+
+
+class Forbidden(WrongRoute):
+    """A route for administrators wants another key."""
 
 
 def normal_url(address: str) -> str:
@@ -119,10 +124,11 @@ def _ignore(events: list[bytes]) -> None:
 
 
 class Connection:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, admin_key: str | None = None) -> None:
         self.url = normal_url(url)
-        self.name = str(URL(self.url).with_user(None))
+        self.name, self.host = str(URL(self.url).with_user(None)), URL(self.url).host
         self._key = api_key or os.environ.get("ROLLYARD_API_KEY")
+        self._admin_key = admin_key or os.environ.get("ROLLYARD_ADMIN_KEY")
         self._session: aiohttp.ClientSession | None = None
         self._routes: dict[str, URL] = {}
         self._streams: dict[_Stream, None] = {}  # in the order of their turns
@@ -141,20 +147,27 @@ class Connection:
             )
         return self._session
 
-    async def call(self, route: str, body: Any = None) -> bytes:
-        """A short control call: a GET, or a POST of `body`."""
+    async def call(
+        self, route: str, body: Any = None, timeout_s: float | None = CONTROL_TIMEOUT_S, admin: bool = False
+    ) -> bytes:
+        """A control call: a GET, or a POST of `body`."""
         method, data = ("GET", None) if body is None else ("POST", _encode(body))
+        key = {"Authorization": f"Bearer {self._admin_key}"} if admin and self._admin_key else None
         try:
             async with (
-                asyncio.timeout(CONTROL_TIMEOUT_S),
-                self._http.request(method, self.url + route, data=data) as reply,
+                asyncio.timeout(timeout_s),
+                self._http.request(method, self.url + route, data=data, headers=key) as reply,
             ):
                 content = await reply.read()
         except TimeoutError as error:
             raise Unavailable(f"gave no answer to {route} in {CONTROL_TIMEOUT_S:.0f} s") from error
         except (aiohttp.ClientError, OSError) as error:
             raise Unavailable(f"cannot be reached ({error})") from error
+        if admin and reply.status in (401, 403):
+            raise Forbidden(f"answered {route} with {reply.status}: {_message(content)}")
         if not reply.ok:
+            if reply.status >= 500:  # vLLM then drops the connection, which the next call must not be sent on
+                await asyncio.sleep(DROP_S)
             raise error_for(reply.status, f"answered {route} with {reply.status}: {_message(content)}")
         return content
 
@@ -229,8 +242,8 @@ class Connection:
 class HttpEngine(Engine):
     """What the HTTP adapters share: a connection, the context as JSON, and an abort that always ends the request."""
 
-    def __init__(self, url: str | Connection, *, api_key: str | None = None) -> None:
-        self.connection = url if isinstance(url, Connection) else Connection(url, api_key)
+    def __init__(self, url: str | Connection, *, api_key: str | None = None, admin_key: str | None = None) -> None:
+        self.connection = url if isinstance(url, Connection) else Connection(url, api_key, admin_key)
         super().__init__(self.connection.name)
         self._prompt, self._prompt_json = NO_TOKENS, b"[]"
         self._open: dict[str, asyncio.Timeout] = {}

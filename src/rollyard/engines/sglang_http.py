@@ -2,22 +2,16 @@
 
 import asyncio
 import re
-from typing import Any
 
 import msgspec
 
 from rollyard.engines.base import Finding, Info, Load, Output, Request, Unavailable
 from rollyard.engines.http import Connection, HttpEngine, total
+from rollyard.engines.sglang_control import SglangRoutes, model_info
 from rollyard.engines.sglang_wire import Chunk, Dialect
 from rollyard.errors import RollyardError
 
 _decoder = msgspec.json.Decoder(Chunk)
-
-
-async def model_info(connection: Connection) -> dict[str, Any]:
-    """Empty unless the server is SGLang."""
-    found = await connection.get("/model_info") or await connection.get("/get_model_info")
-    return found if "model_path" in found else {}
 
 
 def _experts_per_token(model: str) -> int | None:
@@ -35,10 +29,12 @@ class SglangServer(HttpEngine):
         url: str | Connection,
         *,
         api_key: str | None = None,
+        admin_key: str | None = None,
         seeds: bool | None = None,
         experts_per_token: int | None = None,
     ) -> None:
-        super().__init__(url, api_key=api_key)
+        super().__init__(url, api_key=api_key, admin_key=admin_key)
+        self.control = self._routes = SglangRoutes(self.connection)
         self._seeds, self._experts_per_token = seeds, experts_per_token
         self._dialect = Dialect(self.name, {}, {}, seeds)
 
@@ -48,7 +44,7 @@ class SglangServer(HttpEngine):
         if not model:
             raise Unavailable("does not answer at /model_info, so it is not an SGLang server that is ready")
         server = await http.get("/server_info") or await http.get("/get_server_info")
-        dialect = Dialect(self.name, server, model, self._seeds)
+        dialect, self._routes.server = Dialect(self.name, server, model, self._seeds), server
         if "sampling_mask_max_tokens" in server:
             dialect.vocabulary = await self._vocabulary()
         if server.get("enable_return_routed_experts") and not self._experts_per_token:
@@ -84,7 +80,7 @@ class SglangServer(HttpEngine):
         await self.connection.stream("/generate", dialect.body(request) | {"input_ids": self._context(request)}, read)
 
     async def _ask_to_abort(self, request_id: str) -> None:
-        await self.connection.call("/abort_request", {"rid": request_id})
+        await self.connection.call("/abort_request", {"rid": request_id}, admin=True)
 
     async def load(self) -> Load:
         names = ("num_running_reqs", "num_queue_reqs", "token_usage", "realtime_tokens_total")

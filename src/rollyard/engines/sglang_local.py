@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request
+from rollyard.engines.sglang_control import SglangCalls
 from rollyard.engines.sglang_wire import Chunk, Dialect
 from rollyard.errors import RollyardError, SetupError, describe, require
 
@@ -36,6 +37,9 @@ class SglangEngine(Engine):
         server = manager.server_args.resolved_dict() | self._engine._scheduler_init_result.scheduler_infos[0]
         server["version"] = require("sglang", "The sglang back end").__version__
         self._dialect = Dialect(self.name, server, self._engine.get_model_info(), self._seeds)
+        if self.control is None:
+            self.control = calls = SglangCalls(manager)
+            calls.server = server
         self._dialect.vocabulary = manager.model_config.vocab_size
         self._dialect.experts_per_token = getattr(manager.model_config.hf_text_config, "num_experts_per_tok", None)
         return self._dialect.info()

@@ -1,5 +1,6 @@
 """A vLLM server: its token route, or `/v1/completions` where that is switched off."""
 
+import asyncio
 import base64
 import io
 import re
@@ -12,6 +13,7 @@ import numpy as np
 from rollyard.chat.images import data_url
 from rollyard.engines.base import Failed, Finding, Info, Load, Output, Refused, Request, Unavailable, check_version
 from rollyard.engines.http import Connection, HttpEngine, WrongRoute, error_for, total
+from rollyard.engines.vllm_control import VllmRoutes
 from rollyard.engines.vllm_wire import CPU_STEP_TOKENS, VERSIONS, Params, finish
 from rollyard.engines.wire import StreamError, WeightSpan, check_expansion
 
@@ -87,6 +89,8 @@ class VllmServer(HttpEngine):
         self._model, self._seeds, self._params = "", seeds, Params(self.name)
         self._route = TOKEN_ROUTE
         self._has_dev_routes = False
+        self._aborting: tuple[list[str], asyncio.Task[None]] | None = None
+        self.control = VllmRoutes(self.connection)
 
     async def start(self) -> Info:
         http = self.connection
@@ -175,12 +179,17 @@ class VllmServer(HttpEngine):
         return self.connection.stream(route, body, lambda events: _read(events, request, out))
 
     async def _ask_to_abort(self, request_id: str) -> None:
-        if self._route == TOKEN_ROUTE:
-            await self.connection.call(
-                "/inference/v1/abort_requests", {"request_ids": [f"generate-tokens-{request_id}"]}
-            )
-        else:
-            await self.connection.call("/abort_requests", {"request_ids": [f"cmpl-{request_id}-0"]})
+        """All that are aborted in one turn of the loop go in one call."""
+        ids, call = self._aborting = self._aborting or ([], asyncio.create_task(self._abort_together()))
+        ids.append(request_id)
+        await asyncio.shield(call)
+
+    async def _abort_together(self) -> None:
+        assert self._aborting
+        (ids, _), self._aborting = self._aborting, None
+        token_route = self._route == TOKEN_ROUTE
+        names = [f"generate-tokens-{each}" if token_route else f"cmpl-{each}-0" for each in ids]
+        await self.connection.call("/inference/v1" * token_route + "/abort_requests", {"request_ids": names})
 
     async def load(self) -> Load:
         names = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]

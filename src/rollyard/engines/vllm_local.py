@@ -8,6 +8,7 @@ import numpy as np
 
 from rollyard.chat.images import from_png
 from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request, Unavailable, check_version
+from rollyard.engines.vllm_control import VllmCalls
 from rollyard.engines.vllm_wire import VERSIONS, Params, finish
 from rollyard.engines.wire import check_expansion
 from rollyard.errors import RollyardError, SetupError, describe, require
@@ -36,6 +37,7 @@ class VllmEngine(Engine):
                 self._llm = await asyncio.to_thread(self._build)
             except Exception as error:
                 raise SetupError(f"vLLM did not start: {describe(error)}") from error
+            self.control = VllmCalls(self._llm)
         if self._llm.errored:
             raise Unavailable("has died; see vLLM's log")
         config = self._llm.vllm_config

@@ -27,6 +27,7 @@ async def tool_loop(episode: Episode) -> None:
 class Cast:
     def __init__(self, agents: Agents | None) -> None:
         given = agents if isinstance(agents, Mapping) else {} if agents is None else {DEFAULT: agents}
+        self.given: Mapping[str, Agent | str] = given
         self.specs = {name: spec for name, spec in given.items() if isinstance(spec, str)}
         self._agents: dict[str, Agent] = {name: _checked(spec) for name, spec in given.items()}
         if default := self._agents.get(DEFAULT):

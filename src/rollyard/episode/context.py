@@ -28,7 +28,7 @@ class Context:
 
     @property
     def room(self) -> int:
-        limit = self._stage.fleet.pool.context_tokens
+        limit = self._stage.fleet.context_tokens
         return max(min(self.left, limit - len(self.now.prompt) - len(self.now)), 0) if limit else self.left
 
     def chat(self, method: str) -> Chat:

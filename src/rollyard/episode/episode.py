@@ -5,6 +5,7 @@ import bisect
 import contextlib
 import itertools
 import numbers
+import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from rollyard.tools.base import Tool
 from rollyard.types import Finish, Message, Prompt, Sample, Sampling, ToolCall, ToolUse, Turn, as_tokens
 
 Agent = Callable[["Episode"], Awaitable[Any]]
-_ids = itertools.count()
+_ids = itertools.count(secrets.randbits(30) << 32)  # several processes may share a fleet
 
 
 class Halted(BaseException):
@@ -36,7 +37,17 @@ class Halted(BaseException):
 class Episode:
     """rollyard makes one for each sample, and hands it to the agent. `state` is for its agent's and tools' own use."""
 
-    def __init__(self, stage: Stage, prompt: Prompt, sample: int, group: int, saved: dict[int, Reply] | None) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        prompt: Prompt,
+        sample: int,
+        group: int,
+        saved: dict[int, Reply] | None,
+        deadline: float | None,
+    ) -> None:
+        self._deadline = deadline
+        self._asking: tuple[Transcript, int, Sampling, Reply | None] | None = None
         self.state: dict[Any, Any] = {}
         self._stage, self._prompt, self._sample, self._saved = stage, prompt, sample, saved
         self._context = Context(stage, prompt, group)
@@ -83,7 +94,7 @@ class Episode:
         if parser.tags:
             sampling = sampling.replace(stop=[*sampling.stop, *(f"</{tag}>" for tag in parser.tags)])
         if changes:
-            await self._stage.fleet.pool.vet(sampling)
+            await self._stage.fleet.vet(sampling)
         reply = await self._turn(sampling)
         tokens = np.frombuffer(reply.tokens, np.int32).tolist()
         text = chat.decode(tokens) if chat else None
@@ -175,19 +186,22 @@ class Episode:
         if not budget:
             self._finish = "length"
             raise OutOfTokens
-        # The 0 is the epoch.
-        seed = mix(sampling.seed or 0, transcript.digest, 0, self.row, self._sample, len(context.transcripts))
+        place = self._prompt.epoch, self.row, self._sample, len(context.transcripts)
+        seed = mix(sampling.seed or 0, transcript.digest, *place)
         tokens, most = (transcript.prompt, transcript.response), min(sampling.max_tokens, budget)
         order = Order(
             self._id, transcript.digest, *tokens, sampling, most, seed, budget, self._single, transcript.images
         )
+        order.deadline = self._deadline
         if self._saved:
             order.begun = self._saved.pop(_key(transcript, len(transcript), sampling), None)
         if order.begun is not None and order.begun.finish in ("stop", "length"):
             reply = order.begun
         else:
+            self._asking = transcript, len(transcript), sampling, order.begun
             with self._working():
                 reply = await self._stage.fleet.generate(order)
+            self._asking = None
         if sampling.stop and len(reply.events) > 1 and chat:
             _cut_at_stop(reply, sampling.stop, chat)
         self._asked.append((transcript, len(transcript), sampling, reply))
@@ -221,7 +235,7 @@ class Episode:
         return self._result(error, reward, info)
 
     async def _act(self, agent: Agent | None, begun: dict[Tool, str]) -> Score:
-        await self._stage.fleet.pool.vet(self._prompt.sampling)
+        await self._stage.fleet.vet(self._prompt.sampling)
         try:
             if agent is None:
                 self._single = True
@@ -252,10 +266,14 @@ class Episode:
         finish = "tool_output" if finish == "stop" and self._cut else finish
         return Sample(self.row, self._sample, segments, finish, metadata, reward, info)
 
-    def _progress(self) -> dict[int, Reply]:
+    def _open_turn(self) -> int | None:
+        return _key(*self._asking[:3]) if self._asking else None
+
+    def _progress(self, peeked: dict[int, Reply]) -> dict[int, Reply]:
         """The turns so far, for an episode that later asks for the same ones to go on from."""
+        begun = {_key(*self._asking[:3]): self._asking[3]} if self._asking and self._asking[3] else {}
         asked = {_key(*turn[:3]): turn[3] for turn in self._asked if len(turn[3]) and turn[3].finish != "error"}
-        return (self._saved or {}) | asked
+        return (self._saved or {}) | begun | peeked | asked
 
 
 def _key(transcript: Transcript, position: int, sampling: Sampling) -> int:

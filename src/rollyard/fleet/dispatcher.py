@@ -47,6 +47,9 @@ class Dispatcher:
             self._policy.leave(replica.index)
         self._decide_soon()
 
+    def paused(self, replica: Replica) -> None:
+        self._policy.paused(replica.index)
+
     def _decide_soon(self) -> None:
         """Wait for the other samples that start in this turn of the loop, so that the policy sees them together."""
         if self._waiting and not self._deciding:
@@ -74,7 +77,7 @@ class Dispatcher:
         for replica in {replica for replica, _ in self._running.values()}:
             replica.engine.poll()
         for ticket, (_, leg) in self._running.items():
-            ticket.made = len(leg.out.tokens)
+            ticket.made = leg.earlier + len(leg.out.tokens)
         try:
             for ticket in self._policy.review(time.monotonic()):
                 if ticket in self._running:

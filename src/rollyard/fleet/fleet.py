@@ -1,11 +1,12 @@
 """Carries each order through to its end. A token that has arrived is never asked for again."""
 
 import asyncio
+import contextlib
 import itertools
 import secrets
 import time
-from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -17,11 +18,22 @@ from rollyard.fleet.health import Patience
 from rollyard.fleet.orders import Order, Reply
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Leg, Replica
+from rollyard.fleet.underway import Underway
+from rollyard.fleet.updates import Updates
 from rollyard.schedule import Policy, Ticket
-from rollyard.types import Event, keyed
+from rollyard.types import Event, Sampling, keyed
 
 ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
 FAILURES_TO_GO_DOWN = 3
+UPDATE_GRACE_S = 30.0
+
+
+@dataclass(slots=True)
+class _Turn:
+    order: Order
+    reply: Reply
+    request: tuple[Leg, Event] | None = None  # whose tokens are not in the reply yet
+    cached_tokens: int | None = None  # of the present ticket's first request
 
 
 class Fleet:
@@ -29,6 +41,9 @@ class Fleet:
         self._dispatcher = dispatcher = Dispatcher(policy)
         self.pool = Pool(engines, patience, probe, dispatcher.changed, policy.observe, dispatcher.release)
         self.policy = policy
+        self._underway = Underway()
+        self.updates = Updates(self.pool, self._underway, patience, dispatcher.paused)
+        self._turns: dict[int, _Turn] = {}
         self._halted: str | None = None
         # All ids have one length, since SGLang aborts by prefix.
         prefix = secrets.token_hex(8)
@@ -38,18 +53,67 @@ class Fleet:
     def tokens(self) -> int:
         return sum(replica.tokens for replica in self.pool.replicas)
 
+    @property
+    def context_tokens(self) -> int | None:
+        return self.pool.context_tokens
+
+    @property
+    def size(self) -> int:
+        return len(self.pool.replicas)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._turns or self._underway or self.pool.asleep or self.pool.changing.locked())
+
+    async def vet(self, sampling: Sampling) -> None:
+        await self.pool.vet(sampling)
+
+    def forgive(self) -> None:
+        self.pool.forgive()
+
+    async def flush(self) -> None:
+        """Every order so far has arrived, as it has in one process."""
+
+    async def close(self) -> None:
+        self.halt("the yard was closed")
+        with contextlib.suppress(TimeoutError):  # an update that is broken off would leave the engines paused
+            await asyncio.wait_for(self.pool.changing.acquire(), UPDATE_GRACE_S)
+        await self.pool.close()
+
     def halt(self, reason: str) -> None:
         """End every order, now and from now on, with the tokens that it has."""
         self._halted = reason
         self._dispatcher.release(reason)
         for replica in self.pool.replicas:
             replica.cut_all()
+            replica.gate.set()
+        self._underway.end_drain()
+
+    async def peek(self, samples: Sequence[int]) -> dict[int, Reply]:
+        """The open turns of these samples, as far as they have come. They go on."""
+        for replica in self.pool.replicas:
+            replica.engine.poll()
+        found = {}
+        for sample in samples:
+            if turn := self._turns.get(sample):
+                found[sample] = copy = msgspec.structs.replace(turn.reply, events=list(turn.reply.events))
+                if turn.request and turn.request[0].out.tokens:
+                    self._add_open(copy, turn.order, *turn.request)
+        return found
 
     async def generate(self, order: Order) -> Reply:
         """It raises nothing but a cancellation: the reply says how the turn ended."""
         reply = Reply()
         if order.begun is not None:
             reply = msgspec.structs.replace(order.begun, finish="halted", events=list(order.begun.events))
+        self._turns[order.sample] = turn = _Turn(order, reply)
+        try:
+            return await self._carry(turn)
+        finally:
+            del self._turns[order.sample]
+
+    async def _carry(self, turn: _Turn) -> Reply:
+        order, reply = turn.order, turn.reply
         avoid, failures, sampling = None, 0, order.sampling
         # A new request would not count earlier tokens for these, or would route them again.
         movable = not (
@@ -57,9 +121,14 @@ class Fleet:
         )
         prompt = keyed(order.prompt, order.images)
         while len(reply) < order.max_tokens:
-            before, queued, out = len(reply), time.time(), Output()
+            while self._underway.must_wait(order.sample):
+                self._dispatcher.close(order.sample, False)  # a sample that has begun may need its place
+                await self._underway.drained()
+            before, queued, turn.cached_tokens = len(reply), time.time(), None
             sizes = len(order.response) + before, order.budget - before
-            ticket = Ticket(order.sample, order.group, prompt, *sizes, order.last, movable=movable, avoid=avoid)
+            ticket = Ticket(
+                order.sample, order.group, prompt, *sizes, order.last, order.deadline, movable=movable, avoid=avoid
+            )
             placed = self._dispatcher.submit(ticket)
             try:
                 reply.error = self._halted or await placed or self._halted
@@ -67,10 +136,10 @@ class Fleet:
                     return reply
                 assert ticket.replica is not None
                 replica = self.pool.replicas[ticket.replica]
-                fault = await self._request(replica, ticket, order, reply, out, queued)
+                fault = await self._stint(replica, ticket, turn, queued)
             finally:
                 ticket.made = len(reply) - before
-                self._dispatcher.finish(ticket, out.cached_tokens)
+                self._dispatcher.finish(ticket, turn.cached_tokens)
             if fault is None and reply.finish == "halted":
                 avoid = None
                 continue
@@ -90,41 +159,67 @@ class Fleet:
 
     def close_sample(self, sample: int, complete: bool) -> None:
         """It will give no more orders."""
+        self._underway.remove(sample)
         self._dispatcher.close(sample, complete)
 
-    async def _request(
-        self, replica: Replica, ticket: Ticket, order: Order, reply: Reply, out: Output, queued: float
-    ) -> RollyardError | None:
-        """Add one request's tokens to the reply. Returns what broke it off, unless that was a recall."""
+    async def _stint(self, replica: Replica, ticket: Ticket, turn: _Turn, queued: float) -> RollyardError | None:
+        """One ticket's requests: one, and one more after each update that interrupts it. Returns what broke it off."""
+        order, reply, before = turn.order, turn.reply, len(turn.reply)
+        while True:
+            leg = Leg(next(self._ids), Output(), asyncio.timeout(None), len(reply) - before)
+            self._dispatcher.watch(ticket, replica, leg)
+            admitted = await self.pool.admit(replica)
+            if not admitted or leg.recalled or self._halted or self._underway.must_wait(order.sample):
+                return None
+            fault = await self._request(replica, turn, leg, queued)
+            if fault or leg.recalled or not leg.interrupted or reply.finish != "halted":
+                return fault
+            if len(reply) >= order.max_tokens:
+                return None
+            queued = time.time()
+
+    async def _request(self, replica: Replica, turn: _Turn, leg: Leg, queued: float) -> RollyardError | None:
+        """Add one request's tokens to the reply. Returns what broke it off, unless we did."""
+        order, reply, out, versions = turn.order, turn.reply, leg.out, self.pool.versions
         response = order.response
         if len(reply):
             response = np.concatenate([response, np.frombuffer(reply.tokens, np.int32)])
         left, context = order.max_tokens - len(reply), len(order.prompt) + len(response)
-        request = Request(next(self._ids), order.prompt, order.sampling, left, order.sample_seed, response)
-        request.images = order.images
-        start, weights, leg = time.time(), replica.weights, Leg(request.id, out, asyncio.timeout(None))
-        self._dispatcher.watch(ticket, replica, leg)
-        fault = await self._run(replica, request, leg)
+        first = order.sample not in self._underway
+        salt = self._underway.salt(order.sample, replica.release.salt if replica.release else None)
+        request = Request(leg.id, order.prompt, order.sampling, left, order.sample_seed, response, salt, order.images)
+        leg.marks.append(versions.mark(replica.release, replica.weights))
+        event = Event("request", replica.name, queued, time.time(), 0.0, context, 0, None, "saved")
+        turn.request = leg, event
+        try:
+            fault = await self._run(replica, request, leg)
+        finally:
+            turn.request = None
+        had = len(reply)
         if len(out.tokens) > left:
-            fault, out = Failed(f"sent {len(out.tokens)} tokens when {left} were asked for"), Output()
+            fault = Failed(f"sent {len(out.tokens)} tokens when {left} were asked for")
+        elif not self._add(reply, leg, len(out.tokens)):
+            fault = Unavailable(f"sampled with the weights {out.versions[-1][1]!r}, so it has restarted")
+        elif out.versions and out.tokens and not versions.managed:
+            replica.weights = out.versions[-1][1]
+        if first and len(reply) == had:
+            self._underway.remove(order.sample)
+        if not leg.earlier:
+            turn.cached_tokens = out.cached_tokens
+        ours = leg.recalled or leg.interrupted
         if isinstance(fault, Unavailable):
             self.pool.take_down(replica, str(fault))
         elif isinstance(fault, Failed) and not self._halted:
-            replica.failures += 1
+            replica.failures, replica.doubted = replica.failures + 1, True
             if replica.failures >= FAILURES_TO_GO_DOWN:
                 self.pool.take_down(replica, str(fault))
-        elif fault is None and out.finish == "abort" and not leg.recalled:
-            fault = Failed("aborted the request")
-        reply.tokens += out.tokens.tobytes()
-        reply.logprobs += out.logprobs.tobytes()
-        reply.versions += self._versions(out, weights)
-        if out.versions and out.versions[-1][1] != weights:
-            replica.weights = out.versions[-1][1]
+        elif fault is None and out.finish == "abort" and not ours:
+            fault, replica.doubted = Failed("aborted the request"), True
         broken = "refused" if isinstance(fault, Refused) else "broken"
-        outcome = "recalled" if leg.recalled and out.finish == "abort" else out.finish or broken
-        event = Event(
-            "request", replica.name, queued, start, time.time(), context, len(out.tokens), out.cached_tokens, outcome
-        )
+        event.outcome = out.finish or broken
+        if ours and out.finish == "abort":
+            event.outcome = "recalled" if leg.recalled else "update"
+        event.end, event.tokens, event.cached_tokens = time.time(), len(reply) - had, out.cached_tokens
         reply.events.append(event)
         if fault or out.finish == "abort":
             return fault
@@ -149,18 +244,30 @@ class Fleet:
         except (Refused, Unavailable, Failed) as error:
             return error
         except Exception as error:
-            if out.finish not in ("stop", "length"):
+            if leg.interrupted and leg.limit.expired():
+                out.finish = out.finish or "abort"
+            elif out.finish not in ("stop", "length"):
                 return Failed("stalled" if leg.limit.expired() else f"failed with {describe(error)}")
         finally:
             replica.legs.discard(leg)
             replica.count(leg)
         return None if out.finish else Failed("ended the request without saying why")
 
-    def _versions(self, out: Output, weights: str | None) -> bytes:
-        """A request that broke off names no versions; its tokens are from the weights that the replica last had."""
-        spans: Sequence[tuple[int, str | None]] = out.versions or [(0, weights)]
-        ends = [*(start for start, _ in spans[1:]), len(out.tokens)]
-        versions = array("i")
-        for (_, label), end in zip(spans, ends, strict=True):
-            versions += array("i", [self.pool.version(label)]) * (min(end, len(out.tokens)) - len(versions))
-        return versions.tobytes()
+    def _add_open(self, reply: Reply, order: Order, leg: Leg, event: Event) -> None:
+        count = min(len(leg.out.tokens), order.max_tokens - len(reply))
+        if order.sampling.routed_experts:  # they come only at a request's end, so one more request is needed
+            count -= leg.out.finish == "stop" or len(reply) + count == order.max_tokens
+        elif leg.out.finish in ("stop", "length"):
+            reply.finish = leg.out.finish
+        if self._add(reply, leg, count):
+            reply.events.append(msgspec.structs.replace(event, end=time.time(), tokens=count))
+        else:
+            reply.finish = "halted"
+
+    def _add(self, reply: Reply, leg: Leg, count: int) -> bool:
+        """The request's first tokens, unless they are from weights that the pool should not have had."""
+        if (versions := self.pool.versions.of(leg.out, leg.marks)) is not None:
+            reply.tokens += leg.out.tokens[:count].tobytes()
+            reply.logprobs += leg.out.logprobs[:count].tobytes()
+            reply.versions += versions[: 4 * count]
+        return versions is not None

@@ -39,3 +39,4 @@ class Order(msgspec.Struct):
     last: bool  # whether it is known that no turn follows
     images: Sequence[Image] = ()
     begun: Reply | None = None
+    deadline: float | None = None  # on the monotonic clock

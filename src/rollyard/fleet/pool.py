@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollyard.engines.base import Engine, Finding, Info, Load
 from rollyard.errors import RollyardError, SetupError
-from rollyard.fleet import checks, probes
+from rollyard.fleet import checks, probes, refit
 from rollyard.fleet.health import Patience, Pulse
 from rollyard.fleet.replica import Replica
+from rollyard.fleet.versions import Versions
 from rollyard.types import Sampling
 
 log = logging.getLogger("rollyard")
@@ -18,6 +19,15 @@ WATCH_S = 0.25
 WATCH_S_PER_REQUEST = 2e-4
 LOAD_S = 2.0
 TIMELINE_ENTRIES = 4096
+_INHERITED = ("up", "release", "loaded", "tainted", "raw_logprobs")
+
+
+class Legacy(NamedTuple):
+    reference: tuple[str, Info]
+    versions: Versions
+    temperature: float | None
+    warned: set[tuple[str, str]]
+    replicas: list[dict[str, Any]]
 
 
 class Pool:
@@ -39,7 +49,9 @@ class Pool:
         self._loads: list[dict[str, Any]] = []
         self._load_gap_s = LOAD_S
         self._reference: tuple[str, Info] | None = None
-        self._labels: dict[str, int] = {}
+        self.versions = Versions()
+        self.changing = asyncio.Lock()  # held during an update
+        self.asleep = False
         self._temperature: float | None = None  # set once some sampling has needed processed logprobs
         # The least of any replica, so that a sample's fate does not depend on where it runs.
         self.context_tokens: int | None = None
@@ -56,10 +68,6 @@ class Pool:
     def history(self) -> list[dict[str, Any]]:
         return sorted(self.timeline + self._loads, key=lambda entry: entry["time"])
 
-    def version(self, label: str | None) -> int:
-        """The weights that the pool began with are 0; each label seen after them is one more."""
-        return 0 if label is None else self._labels.setdefault(label, len(self._labels))
-
     async def start(self) -> None:
         await asyncio.gather(*map(self._start, self.replicas))
         ready = [replica for replica in self.replicas if replica.info]
@@ -67,14 +75,33 @@ class Pool:
             raise SetupError("\n".join(f"{replica.name} {replica.fault}" for replica in self.replicas))
         pool = [(replica.engine, replica.info) for replica in ready if replica.info]
         self._reference = next(((e.name, info) for e, info in pool if info.weights), (ready[0].name, pool[0][1]))
-        self.version(self.info.weights)
+        self.versions.begin(self.info)
         self._report(list(zip(ready, await checks.check_models(pool, self._probe), strict=True)))
         for replica in self.replicas:
             if replica.info:
                 self._report([(replica, finding) for finding in replica.info.findings])
-                self._set_up(replica)
+                replica.release = self.versions.current
+                self.set_up(replica)
             else:
                 log.warning("%s %s; going on without it until it answers", replica.name, replica.fault)
+        self._watch()
+
+    def legacy(self) -> Legacy:
+        """What a pool of the same engines in another process needs, to go on from here."""
+        assert self._reference
+        replicas = [{name: getattr(replica, name) for name in _INHERITED} for replica in self.replicas]
+        return Legacy(self._reference, self.versions, self._temperature, self._warned, replicas)
+
+    async def take_over(self, legacy: Legacy) -> None:
+        await asyncio.gather(*map(self._start, self.replicas))
+        self._reference, self.versions, self._temperature, self._warned, states = legacy
+        for replica, state in zip(self.replicas, states, strict=True):
+            vars(replica).update(state)
+            replica.up = bool(replica.up and replica.info and self.versions.is_current(replica.weights))
+            self._changed(replica)
+        self._watch()
+
+    def _watch(self) -> None:
         self._tasks = [asyncio.create_task(self._tend(replica)) for replica in self.replicas]
         self._tasks.append(asyncio.create_task(self._listen()))
 
@@ -90,7 +117,7 @@ class Pool:
             return
         if self._temperature is not None:
             return  # every replica that is up has passed, and no other will be let in
-        async with self._vetting:
+        async with self._vetting, self.changing:
             if unknown := [replica for replica in self.replicas if replica.up and replica.raw_logprobs is None]:
                 await asyncio.gather(*map(self._probe_logprobs, unknown))
         raw = [replica for replica in self.replicas if replica.up and replica.raw_logprobs]
@@ -104,10 +131,37 @@ class Pool:
         if replica.up:
             replica.up, replica.fault = False, fault
             replica.outages += 1
-            self._note(replica, "down", reason=fault)
+            self.note(replica, "down", reason=fault)
             if replica.outages == 1:
                 log.warning("%s %s; its samples go on elsewhere, or when it is back", replica.name, fault)
             self._changed(replica)
+
+    async def admit(self, replica: Replica) -> bool:
+        """Wait until the replica may get a request, and say if it still may.
+
+        A restart breaks every open request, so its label is read again only after one broke, or when none was open.
+        """
+        unwatched = not replica.legs
+        while True:
+            if not replica.gate.is_set():
+                await replica.gate.wait()
+                continue
+            if not (replica.up and self.versions.managed and (unwatched or replica.doubted or replica.check)):
+                return replica.up
+            replica.check = replica.check or asyncio.create_task(self._check_label(replica))
+            await asyncio.shield(replica.check)
+            unwatched = False
+
+    async def _check_label(self, replica: Replica) -> None:
+        release, replica.doubted = replica.release, False
+        try:
+            label = await replica.control.label()
+            if release and replica.release is release and replica.gate.is_set() and label != release.label:
+                self.take_down(replica, f"has the weights {label!r} in place of {release.label!r}, so it has restarted")
+        except RollyardError as error:
+            self.take_down(replica, str(error))
+        finally:
+            replica.check = None
 
     def forgive(self) -> None:
         """New work gets the whole wait, however long the pool has been gone."""
@@ -121,9 +175,10 @@ class Pool:
         except SetupError:
             raise
         except RollyardError as error:
-            replica.fault = str(error)
+            replica.fault, replica.load = str(error), Load()
             return False
         replica.weights, replica.raw_logprobs = replica.info.weights, None
+        replica.starts += 1
         return True
 
     async def _probe_logprobs(self, replica: Replica) -> None:
@@ -139,12 +194,12 @@ class Pool:
                 self._warned.add((replica.name, found.text))
                 log.warning("%s: %s", replica.name, found.text)
 
-    def _set_up(self, replica: Replica) -> None:
-        replica.up, replica.stalled, replica.failures = True, False, 0
-        self._note(replica, "up")
+    def set_up(self, replica: Replica) -> None:
+        replica.up, replica.stalled, replica.behind, replica.failures = True, False, False, 0
+        self.note(replica, "up")
         self._changed(replica)
 
-    def _note(self, replica: Replica, event: str, **details: Any) -> None:
+    def note(self, replica: Replica, event: str, **details: Any) -> None:
         if len(self.timeline) < TIMELINE_ENTRIES:
             self.timeline.append({"time": time.time(), "replica": replica.name, "event": event, **details})
 
@@ -154,8 +209,8 @@ class Pool:
             crowd_s = WATCH_S_PER_REQUEST * sum(len(replica.legs) for replica in self.replicas)
             await asyncio.sleep(min(max(WATCH_S, crowd_s), self._patience.least_s / 4))
             now = time.monotonic()
-            heard = [replica.listen(now) or replica.load.paused for replica in self.replicas]
-            if any(heard):
+            heard = [r.listen(now) or (r.load.paused and not (r.tainted or r.asleep)) for r in self.replicas]
+            if any(heard) or self.asleep or self.changing.locked():
                 self._dark_since = None
             elif not any(replica.up or replica.legs for replica in self.replicas):
                 self._dark_since = self._dark_since or now
@@ -187,11 +242,12 @@ class Pool:
         gap_s, read = min(LOAD_S, self._patience.least_s / 4), 0.0
         while True:
             await asyncio.sleep(min(WATCH_S, gap_s) if replica.up else min(0.05 * 2 ** min(replica.outages, 9), gap_s))
-            if replica.legs and time.monotonic() - read >= gap_s:
+            if replica.legs and replica.gate.is_set() and time.monotonic() - read >= gap_s:
                 await self._examine(replica)
                 read = time.monotonic()
-            if not replica.up:
-                await self._revive(replica)
+            if not (replica.up or self.changing.locked() or self.asleep):
+                async with replica.reviving:
+                    await self._revive(replica)
 
     async def _examine(self, replica: Replica) -> None:
         pulse, load = replica.pulse, await replica.read_load()
@@ -201,7 +257,7 @@ class Pool:
 
         def silent() -> bool:
             replica.listen(time.monotonic())
-            return bool(replica.legs) and pulse.silence_s(time.monotonic()) > limit_s
+            return bool(replica.legs) and replica.gate.is_set() and pulse.silence_s(time.monotonic()) > limit_s
 
         if not silent():
             return
@@ -218,19 +274,27 @@ class Pool:
 
     async def _revive(self, replica: Replica) -> None:
         try:
+            replica.behind = False
             if not await self._start(replica):
                 replica.outages += 1
                 return
             moving = replica.pulse.observed(time.monotonic(), await replica.read_load())
-            if replica.load.paused:
+            ours = replica.tainted or replica.asleep
+            if replica.load.paused and not ours:
                 replica.fault = "is paused"
                 return
-            if replica.stalled and not moving:
+            if replica.stalled and not moving and not ours:
                 answer = await probes.answers(replica.engine, self._patience.least_s)
                 if answer is False or (answer is None and any(other.up for other in self.replicas)):
                     replica.outages += 1
                     return
+            release = self.versions.current
+            if (self.versions.managed or ours) and not await self._catch_up(replica):
+                replica.outages += 1
+                return
             await self._recheck(replica)
+            if self.changing.locked() or self.asleep or self.versions.current is not release:
+                return
         except SetupError as error:
             fault = f"is kept out of the pool: {str(error).removeprefix(replica.name + ': ')}"
             self._report([(replica, Finding("warning", fault))])
@@ -238,14 +302,28 @@ class Pool:
             replica.outages += 1
             return
         log.info("%s is back", replica.name)
-        self._set_up(replica)
+        replica.release = release
+        self.set_up(replica)
+
+    async def _catch_up(self, replica: Replica) -> bool:
+        assert replica.info
+        self._report([(replica, checks.mismatch(replica.info, self._expected(replica), "the pool"))])
+        replica.behind, release = True, self.versions.current
+        if lack := await refit.catch_up(replica, release, self._patience.first_s):
+            replica.fault = f"lacks version {release.version} of the weights, and waits for the next update: {lack}"
+            self._report([(replica, Finding("warning", replica.fault))] * (replica.outages < 3))
+        return not lack
+
+    def _expected(self, replica: Replica) -> Info:
+        """Labels are compared only while the weights are not ours to set."""
+        names = (*self.info.models, replica.loaded) if replica.loaded and self.info.models else self.info.models
+        return Info(kind="", models=names, weights=None if self.versions.managed else self.versions.latest_label)
 
     async def _recheck(self, replica: Replica) -> None:
         """What answers at an address after an outage may be another program, so it is checked like a new one."""
         assert replica.info and self._reference
         peer = next((other for other in self.replicas if other.up and other.info), None)
-        name, reference = self._reference
-        current = Info(kind="", models=reference.models, weights=next(reversed(self._labels), None))
+        name, current = self._reference[0], self._expected(replica)
         found = [checks.mismatch(replica.info, current, name if name != replica.name else "the pool")]
         if peer and not found[0]:
             found = await checks.check_models([(peer.engine, current), (replica.engine, replica.info)], self._probe)

@@ -23,7 +23,8 @@ _COLD = Sampling(temperature=0.02, ignore_eos=True)
 async def _ask(engine: Engine, prompt: int, sampling: Sampling, timeout_s: float) -> Output:
     out = Output()
     async with asyncio.timeout(timeout_s):
-        await engine.generate(Request(uuid.uuid4().hex, _PROMPTS[prompt], sampling, 1, sample_seed=prompt), out)
+        name = uuid.uuid4().hex  # also its salt, as a cache may be from earlier weights
+        await engine.generate(Request(name, _PROMPTS[prompt], sampling, 1, prompt, cache_salt=name), out)
     return out
 
 

@@ -1,11 +1,13 @@
 """One replica's state: starting, up or down, and the requests of ours that it has."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollyard.engines.base import Engine, Info, Load, Output
-from rollyard.errors import RollyardError
+from rollyard.engines.control import Control
+from rollyard.errors import RollyardError, SetupError
 from rollyard.fleet.health import Pulse
+from rollyard.fleet.versions import Mark, Release
 
 
 @dataclass(slots=True, eq=False)
@@ -15,7 +17,10 @@ class Leg:
     id: str
     out: Output
     limit: asyncio.Timeout
+    earlier: int = 0  # tokens that its ticket had before it
+    marks: list[Mark] = field(default_factory=list)
     counted: int = 0
+    interrupted: bool = False  # by an update, after which it goes on where it is
     recalled: bool = False  # the schedule has asked for it back, so its abort is no fault
 
     def cut(self) -> None:
@@ -31,7 +36,18 @@ class Replica:
         self.fault = "has not started"  # why it is not up
         self.stalled = False
         self.raw_logprobs: bool | None = None  # None until it has been probed
-        self.weights: str | None = None
+        self.weights: str | None = None  # the label that it last gave
+        self.release: Release | None = None  # what it is known to hold
+        self.loaded: str | None = None  # the last folder that it was given, which SGLang then takes for its name
+        self.starts = 0
+        self.behind = False  # it is down, but answers, and only lacks the weights
+        self.tainted = False  # an update broke off, so it is paused by us and its label says nothing
+        self.asleep = False
+        self.doubted = False  # a request has broken off, so it may have restarted
+        self.check: asyncio.Task[None] | None = None
+        self.gate = asyncio.Event()  # clear while requests must wait for an update
+        self.gate.set()
+        self.reviving = asyncio.Lock()
         self.load = Load()
         self.failures = 0  # requests that failed since one last got through
         self.outages = 0  # times that it went down since then
@@ -42,6 +58,12 @@ class Replica:
     @property
     def name(self) -> str:
         return self.engine.name
+
+    @property
+    def control(self) -> Control:
+        if self.engine.control is None:
+            raise SetupError("cannot take new weights, as its back end has no `control`")
+        return self.engine.control
 
     def count(self, leg: Leg) -> None:
         if new := len(leg.out.tokens) - leg.counted:

@@ -39,9 +39,12 @@ class Preparer:
     tokenize: bool = True
 
     def prompts(self, rows: Iterable[Row]) -> Iterator[Prompt]:
+        return self.numbered(enumerate(rows))
+
+    def numbered(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Prompt]:
         """Raises, having given nothing, if no row among the first hundred has a usable shape."""
         held: list[Prompt] | None = []
-        for position, row in enumerate(rows):
+        for position, row in rows:
             prompt, unusable = self._prompt(position, row)
             if held is None:
                 yield prompt

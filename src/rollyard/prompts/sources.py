@@ -43,11 +43,16 @@ def read_rows(source: Any, layout: Layout, limit: int | None = None) -> Iterator
         rows = read_frame(source)
     elif hasattr(source, "iter_rows"):
         rows = map(Row, source.iter_rows(named=True))
-    elif isinstance(source, Mapping | bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
-        raise InputError(f"prompts must be a path, a table or an iterable of rows, not a {type(source).__name__}")
     else:
+        check_source(source)
         rows = map(Row, source)
     return itertools.islice(rows, limit)
+
+
+def check_source(source: Any) -> None:
+    usable = isinstance(source, Iterable | os.PathLike) or hasattr(source, "__getitem__")
+    if isinstance(source, Mapping | bytes) or not usable:
+        raise InputError(f"prompts must be a path, a table or an iterable of rows, not a {type(source).__name__}")
 
 
 def count_rows(source: str, layout: Layout, limit: int | None) -> int | None:

@@ -2,8 +2,8 @@
 
 import asyncio
 import inspect
+import logging
 import re
-import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -17,8 +17,9 @@ from rollyard.rewards.signatures import Candidate, Signature
 from rollyard.rewards.threads import Threads, is_self_contained
 from rollyard.rewards.values import Raised, RewardError, TimedOut, read_score
 from rollyard.types import Prompt, Sample
-from rollyard.usercode import load_function
+from rollyard.usercode import load_function, pickled
 
+log = logging.getLogger("rollyard")
 Reward = str | Callable[..., Any]
 ATTEMPTS = 3
 # A row's `data_source`, in lower case, and the reward that it selects. The first match counts.
@@ -59,7 +60,7 @@ class _Function:
         elif isolate is not False and isinstance(reward, str):
             self._place = Processes(reward, is_async, timeout_s)
         elif isolate or (isolate is None and (self.built_in or is_self_contained(function))):
-            self._place = Processes(_pickled(function), is_async, timeout_s)
+            self._place = Processes(pickled(function, "the reward"), is_async, timeout_s)
 
     def check(self, answer: Any) -> None:
         if self.built_in and answer is None:
@@ -85,24 +86,6 @@ class _Function:
     async def close(self) -> None:
         if self._place:
             await self._place.close()
-
-
-def _pickled(function: Callable[..., Any]) -> bytes:
-    """By value, so that the worker need not import the caller's module, and run it again."""
-    import cloudpickle
-
-    module = sys.modules.get(getattr(function, "__module__", None) or "")
-    ours = module is None or module.__name__.startswith("rollyard.")
-    register = not ours and module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-    try:
-        if register:
-            cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(function)  # type: ignore[no-any-return]
-    except Exception as error:
-        raise InputError(f"the reward cannot be sent to a worker process: {describe(error)}") from error
-    finally:
-        if register:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 class Scorer:
@@ -145,6 +128,11 @@ class Scorer:
             for candidate, result in zip(candidates, results, strict=True):
                 self._settle(candidate.sample, function, result)
 
+    def warn_of_unscored(self) -> None:
+        if unscored := [source for source, function in self._by_source.items() if function is None]:
+            why = "matches no built-in reward" if self._has_text else "needs a tokenizer (--model) to be scored"
+            log.warning("the data_source %r %s, so its rewards are null; --reward names one", unscored[0], why)
+
     async def close(self) -> None:
         await asyncio.gather(*(function.close() for function in (self._given, *self._by_name.values()) if function))
 
@@ -183,6 +171,3 @@ class Scorer:
                 self._by_name[name] = _Function(name, self._timeout_s, self._isolate, self._sandbox)
             self._by_source[source] = self._by_name.get(name or "")
         return self._by_source[source]
-
-    def unscored_sources(self) -> list[str]:
-        return [source for source, function in self._by_source.items() if function is None]

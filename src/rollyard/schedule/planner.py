@@ -71,6 +71,10 @@ class Planner(Policy):
             state.capacity.shared(load.kv_used, self.ledger.kv[replica], load.running > state.requests)
             self.ledger.set_limits(replica)
 
+    def paused(self, replica: int) -> None:
+        if replica < len(self.ledger.replicas):
+            self.ledger.replicas[replica].meter.blind = True
+
     def submit(self, now: float, ticket: Ticket) -> None:
         claim, seen_on = self._claims.get(ticket.sample), None
         if claim and claim.group.key != ticket.group:  # its context was rewritten
@@ -88,7 +92,7 @@ class Planner(Policy):
             self.ledger.kv[claim.home] += ticket.response_tokens - claim.tokens
         claim.ticket, claim.tokens, claim.budget = ticket, ticket.response_tokens, ticket.budget
         claim.counted, claim.recalled = 0, False
-        claim.due = claim.due if ticket.deadline is None else min(claim.due, ticket.deadline)
+        claim.due = claim.due if ticket.deadline is None else ticket.deadline
         self._new.append(claim)
 
     def decide(self, now: float) -> list[Ticket]:

@@ -59,6 +59,9 @@ class Policy(ABC):
     def observe(self, replica: int, load: Load) -> None:  # noqa: B027
         """The replica's own figures."""
 
+    def paused(self, replica: int) -> None:  # noqa: B027
+        """A pause of the replica begins or ends, so the time that has passed says nothing of its speed."""
+
     def review(self, now: float) -> list[Ticket]:
         """With every `made` up to date: the running tickets to recall. Each is aborted and submitted again."""
         return []

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollyard.types import Event, Sample, ToolUse
+from rollyard.types import Event, Sample, Segment, ToolUse
 
 ARRAYS = {"prompt_ids": "<i4", "response_ids": "<i4", "response_mask": "i1", "logprobs": "<f4", "versions": "<i4"}
 _JSON = ("metadata", "reward_info", "messages", "tool_calls")
@@ -97,6 +97,27 @@ def flatten(sample: Sample) -> list[Record]:
             )
         )
     return records
+
+
+def restore(records: list[Record], metadata: dict[str, Any]) -> Sample:
+    """One sample from its rows. It gets its prompt's own metadata, unless its agent had changed that."""
+    first = records[0]
+    segments = [
+        Segment(
+            **{name: record.array(name).copy() for name in ARRAYS},
+            text=record.text,
+            turns=record.turns,
+            routed_experts=record.experts(),
+            events=record.events,
+            messages=json.loads(record.messages or "null"),
+            tool_calls=[ToolUse(**use) for use in json.loads(record.tool_calls)],
+            images=record.images,
+        )
+        for record in records
+    ]
+    own = metadata if to_json(metadata) == first.metadata else json.loads(first.metadata)
+    outcome = first.reward, json.loads(first.reward_info or "null"), first.error
+    return Sample(first.row, first.sample, segments, first.finish_reason, own, *outcome)  # type: ignore[arg-type]
 
 
 def to_row(record: Record) -> dict[str, Any]:

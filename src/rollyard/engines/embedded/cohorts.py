@@ -39,6 +39,9 @@ class CohortRunner:
         self._cohorts: list[_Cohort] = []
         self._waiting: list[Sequence] = []
 
+    def free(self) -> None:
+        """Each cohort has a cache of its own, which has gone with it."""
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 

@@ -11,13 +11,13 @@ import transformers
 
 from rollyard.chat.tokenizer import load_tokenizer
 from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request
-from rollyard.engines.embedded.model import choose_runner, has_vision, load_model
+from rollyard.engines.embedded.control import EmbeddedControl
+from rollyard.engines.embedded.model import choose_runner, load_model
 from rollyard.engines.embedded.sequence import Sequence
 from rollyard.engines.embedded.sight import Sight
-from rollyard.engines.embedded.worker import Drawn, Worker
+from rollyard.engines.embedded.worker import FIRST_LABEL, Drawn, Worker
 from rollyard.errors import SetupError
-
-WEIGHTS = "default"
+from rollyard.weights.skeleton import has_vision
 
 
 class EmbeddedEngine(Engine):
@@ -49,6 +49,7 @@ class EmbeddedEngine(Engine):
             self._thread = threading.Thread(target=self._serve, args=arguments, name="rollyard-engine", daemon=True)
             self._thread.start()
             self._worker = await asyncio.wrap_future(loaded)
+        self._info.weights = self._worker.label
         return self._info
 
     def _serve(self, loop: asyncio.AbstractEventLoop, loaded: Future[Worker]) -> None:
@@ -82,7 +83,7 @@ class EmbeddedEngine(Engine):
             models=(self._name,),
             context_tokens=min((limit for limit in limits if limit and limit > 0), default=None),
             kv_tokens=runner.kv_tokens,
-            weights=WEIGHTS,
+            weights=FIRST_LABEL,
             experts_remedy="the model has no experts, or none whose routing the embedded engine can read",
             takes_images=sight is not None,
         )
@@ -91,7 +92,9 @@ class EmbeddedEngine(Engine):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._deliver, drawn)
 
-        return Worker(runner, self._tokenizer, eos, report)
+        worker = Worker(runner, self._tokenizer, eos, report)
+        self.control = EmbeddedControl(model, worker, sight)
+        return worker
 
     async def generate(self, request: Request, out: Output) -> None:
         sequence, context = Sequence.of(request), self._info.context_tokens
@@ -104,7 +107,6 @@ class EmbeddedEngine(Engine):
         loop = asyncio.get_running_loop()
         done: asyncio.Future[str | None] = loop.create_future()
         self._open[request.id] = sequence, out, done
-        out.versions = [(0, WEIGHTS)]
         if not self._arrivals:
             loop.call_soon(self._hand_over)  # a group arrives as one, so that its first step already shares
         self._arrivals.append(sequence)
@@ -128,6 +130,8 @@ class EmbeddedEngine(Engine):
             if done.done():
                 continue
             if not drawn.error:
+                if not (out.versions and out.versions[-1][1] == drawn.label):
+                    out.versions = [*out.versions, (len(out.tokens), drawn.label)]
                 out.add([drawn.token], [drawn.logprob])
                 out.cached_tokens, out.finish, out.routed_experts = (
                     drawn.sequence.cached,
@@ -158,4 +162,4 @@ class EmbeddedEngine(Engine):
         if self._worker and self._thread:
             self._worker.inbox.put(None)
             await asyncio.to_thread(self._thread.join)
-        self._worker = self._thread = None
+        self._worker = self._thread = self.control = None

@@ -17,17 +17,11 @@ from rollyard.engines.embedded.sequence import Runner, Sequence
 from rollyard.engines.embedded.sight import ByImages, Sight
 from rollyard.errors import SetupError, describe
 from rollyard.types import Sampling
+from rollyard.weights.skeleton import model_class
 
 log = logging.getLogger("rollyard")
 _DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 MOST_KV_TOKENS = 1 << 20  # the trie costs about 300 bytes of host memory for each
-
-
-def has_vision(config: Any) -> bool:
-    return (
-        bool(getattr(config, "vision_config", None))
-        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
 
 
 def load_model(name: str, dtype: str | None, device: str | None, trust_remote_code: bool) -> Any:
@@ -37,8 +31,7 @@ def load_model(name: str, dtype: str | None, device: str | None, trust_remote_co
         raise SetupError(f"{dtype!r} is not a dtype: use float32, bfloat16, float16 or auto")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        loader = transformers.AutoModelForImageTextToText if has_vision(config) else transformers.AutoModelForCausalLM
-        model, report = loader.from_pretrained(
+        model, report = model_class(config).from_pretrained(
             name, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
         model = model.to(device).eval().requires_grad_(False)

@@ -48,6 +48,10 @@ class PackedRunner:
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
 
+    def free(self) -> None:
+        self.pool.layers.clear()
+        self._experts = None
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
 

@@ -49,3 +49,6 @@ class Runner(Protocol):
 
     def reset(self) -> None:
         """Forget every sequence and all that is cached."""
+
+    def free(self) -> None:
+        """After a reset, give back the cache's memory until the next step."""

@@ -38,6 +38,9 @@ class Sight:
                 if inside.any():
                     embeddings[rows[inside]] = self._features_of(image)[torch.from_numpy(inside)]
 
+    def forget(self) -> None:
+        self._features.clear()
+
     def _features_of(self, image: Image) -> torch.Tensor:
         if image.digest not in self._features:
             while sum(kept.nbytes for kept in self._features.values()) > KEPT_BYTES:
@@ -79,3 +82,7 @@ class ByImages:
     def reset(self) -> None:
         for runner in self._runners:
             runner.reset()
+
+    def free(self) -> None:
+        for runner in self._runners:
+            runner.free()

@@ -3,6 +3,7 @@
 import math
 import queue
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,16 +21,25 @@ class Drawn(NamedTuple):
     finish: Literal["stop", "length"] | None = None
     routed_experts: np.ndarray | None = None
     error: str | None = None
+    label: str = ""
+
+
+Chore = tuple[Callable[[], Any], Future[Any]]
+FIRST_LABEL = "default"
 
 
 class Worker:
-    """Other threads touch only `inbox`, a sequence's `dropped` and the figures. None in the inbox ends the thread."""
+    """Other threads touch only `inbox`, a sequence's `dropped`, the figures, and in a pause `label`.
+
+    The inbox takes sequences, a chore to do between two steps, or None to end the thread.
+    """
 
     def __init__(self, runner: Runner, tokenizer: Any, eos: set[int], report: Callable[[list[Drawn]], None]) -> None:
         self._runner, self._tokenizer, self._eos, self._report = runner, tokenizer, eos, report
-        self.inbox: queue.SimpleQueue[list[Sequence] | None] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[list[Sequence] | Chore | None] = queue.SimpleQueue()
         self.counts = runner.counts()
-        self._live: set[Sequence] = set()
+        self.label, self.paused = FIRST_LABEL, False
+        self._live: dict[Sequence, None] = {}
 
     @torch.inference_mode()
     def run(self) -> None:
@@ -46,16 +56,38 @@ class Worker:
             self._report(drawn)
 
     def _take(self) -> bool:
-        while not (self._live and self.inbox.empty()):
-            if (arrivals := self.inbox.get()) is None:
+        while self.paused or not (self._live and self.inbox.empty()):
+            if (item := self.inbox.get()) is None:
                 return False
-            for sequence in arrivals:
-                self._live.add(sequence)
-                self._runner.add(sequence)
+            if isinstance(item, list):
+                for sequence in item:
+                    self._live[sequence] = None
+                    self._runner.add(sequence)
+            elif item[1].set_running_or_notify_cancel():
+                try:
+                    item[1].set_result(item[0]())
+                except Exception as error:
+                    item[1].set_exception(error)
         return True
 
+    def pause(self, flush: bool) -> None:
+        self.paused = True
+        if flush:
+            self._runner.reset()
+            self._live = {sequence: None for sequence in self._live if not sequence.dropped}
+            for sequence in self._live:
+                sequence.slots = []
+                self._runner.add(sequence)
+            self.counts = self._runner.counts()
+
+    def resume(self) -> None:
+        self.paused = False
+
+    def free_cache(self) -> None:
+        self._runner.free()
+
     def _end(self, sequence: Sequence) -> None:
-        self._live.remove(sequence)
+        del self._live[sequence]
         self._runner.remove(sequence)
 
     def _step(self) -> list[Drawn]:
@@ -70,9 +102,8 @@ class Worker:
             sequence.made += 1
             finish = self._finish(sequence)
             wanted = finish and sequence.request.sampling.routed_experts
-            drawn.append(
-                Drawn(sequence, token, logprob, finish, self._runner.routed_experts(sequence) if wanted else None)
-            )
+            experts = self._runner.routed_experts(sequence) if wanted else None
+            drawn.append(Drawn(sequence, token, logprob, finish, experts, label=self.label))
             if finish:
                 self._end(sequence)
         return drawn

@@ -1,0 +1,155 @@
+"""Where one call's episodes are played: in this process, or beside a fleet that is in another."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from rollyard.channel import Channel, Gone
+from rollyard.episode.agents import Cast
+from rollyard.episode.episode import Episode, Halted
+from rollyard.episode.stage import Rules, Stage
+from rollyard.errors import InputError, RollyardError, describe
+from rollyard.fleet import Reply
+from rollyard.rewards.signatures import Candidate
+from rollyard.rewards.threads import is_self_contained
+from rollyard.types import Prompt
+from rollyard.usercode import pickled
+
+log = logging.getLogger("rollyard")
+Progress = dict[int, dict[int, Reply]]
+_hired = itertools.count()
+
+
+class Part(NamedTuple):
+    """One sample to be played."""
+
+    prompt: Prompt
+    sample: int
+    digest: int
+    saved: dict[int, Reply] | None
+    deadline: float | None
+
+
+class Troupe:
+    """An episode is known by its number from `play` until `forget`."""
+
+    def __init__(self, stage: Stage, cast: Cast) -> None:
+        self.stage, self._cast = stage, cast
+        self._episodes: dict[int, Episode] = {}
+
+    async def play(self, number: int, part: Part) -> Candidate:
+        """It raises only `Halted`, and when it is cancelled."""
+        episode = self._episodes[number] = Episode(self.stage, *part)
+        try:
+            sample = await episode._play(self._cast.agent(part.prompt))
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, Halted | KeyboardInterrupt | GeneratorExit) or (task and task.cancelling()):
+                raise
+            sample = episode._result(f"the agent failed with {describe(error)}")  # such as a cancellation of its own
+        return Candidate(sample, lambda: episode.messages)
+
+    def give_up(self, number: int, part: Part, error: str) -> Candidate:
+        """The sample with this error, and with the tokens that it has here."""
+        episode = self._episodes.get(number) or Episode(self.stage, *part)
+        return Candidate(episode._result(error), lambda: episode.messages)
+
+    async def progress(self) -> Progress:
+        """Every episode's turns so far, the open one included. They go on."""
+        keys = {episode._id: key for episode in self._episodes.values() if (key := episode._open_turn()) is not None}
+        partial = await self.stage.fleet.peek(list(keys))
+        found = {}
+        for number, episode in self._episodes.items():
+            reply = partial.get(episode._id)
+            found[number] = episode._progress({keys[episode._id]: reply} if reply else {})
+        return found
+
+    def forget(self, number: int) -> None:
+        self._episodes.pop(number, None)
+
+    async def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class Kit:
+    """What another process needs to play a call's episodes. A function is there as its pickle."""
+
+    agents: dict[str, str | bytes]
+    tools: list[str | bytes]
+    rules: Rules
+    chat: tuple[Any, ...] | None
+    sandbox: str
+
+
+def packed(agents: Mapping[str, Any], tools: Sequence[Any], forced: bool) -> tuple[dict[str, Any], list[Any]] | None:
+    """None if a copy of these in another process might not do the same, as they reach the caller's objects."""
+    if not (
+        forced or all(isinstance(x, str | os.PathLike) or is_self_contained(x) for x in (*agents.values(), *tools))
+    ):
+        return None
+
+    def pack(item: Any) -> str | bytes:
+        return os.fspath(item) if isinstance(item, str | os.PathLike) else pickled(item, "an agent or a tool")
+
+    return {name: pack(agent) for name, agent in agents.items()}, list(map(pack, tools))
+
+
+class RemoteTroupe(Troupe):
+    """A row that cannot be sent is played here."""
+
+    def __init__(self, stage: Stage, cast: Cast, channel: Channel) -> None:
+        super().__init__(stage, cast)
+        self._channel, self._number = channel, next(_hired)
+        self._last: tuple[Prompt | None, bytes | None] = None, None
+
+    @classmethod
+    async def hire(cls, stage: Stage, cast: Cast, channel: Channel, kit: Kit, forced: bool) -> Troupe:
+        troupe = cls(stage, cast, channel)
+        try:
+            await channel.call("hire", troupe._number, kit)
+        except RollyardError as error:
+            if forced:
+                raise InputError(f"the agent and tools cannot be loaded in another process: {error}") from error
+            log.info("episodes run in the caller's process: %s", error)
+            return Troupe(stage, cast)
+        return troupe
+
+    async def play(self, number: int, part: Part) -> Candidate:
+        if self._last[0] is not part.prompt:
+            self._last = part.prompt, None
+            with contextlib.suppress(Exception):
+                self._last = part.prompt, cloudpickle.dumps(part.prompt)
+        if self._last[1] is None:
+            return await super().play(number, part)
+        try:
+            answer = await self._channel.call("play", self._number, number, self._last[1], *part[1:])
+        except Gone as error:
+            raise Halted(str(error)) from None
+        except RollyardError as error:
+            return self.give_up(number, part, f"{error}; pass isolate_agent=False")
+        if isinstance(answer, str):
+            raise Halted(answer)
+        sample, messages = cloudpickle.loads(answer)
+        return Candidate(sample, lambda: messages)
+
+    async def progress(self) -> Progress:
+        theirs = {}
+        with contextlib.suppress(RollyardError):
+            theirs = await self._channel.call("progress", self._number)
+        return theirs | await super().progress()
+
+    def forget(self, number: int) -> None:
+        super().forget(number)
+        self._channel.tell("forget", self._number, number)
+
+    async def close(self) -> None:
+        with contextlib.suppress(RollyardError):
+            await self._channel.call("dismiss", self._number)

@@ -1,0 +1,1 @@
+"""From a trainer's tensors to every replica. Only `shipment` and `sender` import without torch."""
