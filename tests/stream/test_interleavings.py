@@ -1,6 +1,7 @@
 """The real stream, fleet and schedule in virtual time, under random updates, faults and checkpoints."""
 
 import asyncio
+import dataclasses
 import json
 import logging
 import random
@@ -17,7 +18,7 @@ from rollyard.engines import Control, Engine, Failed, Info, Load, Refused, Unava
 from trainable import STEP, versions_of
 
 RUNS, PARTS = 1000, 4
-LIMIT_S = 20_000  # of virtual time, in which any run that is not stuck has long ended
+LIMIT_S = 3000  # of virtual time, in which any run that is not stuck has long ended
 
 
 class Clock(selectors.DefaultSelector):
@@ -98,7 +99,7 @@ class Steps(Control):
     async def call(self, seconds=0.02):
         replica, life = self.replica, self.replica.life
         replica.reach()
-        await asyncio.sleep(replica.rng.uniform(0, seconds) + 1000 * (replica.rng.random() < replica.faults / 20))
+        await asyncio.sleep(replica.rng.uniform(0, seconds) + 30 * (replica.rng.random() < replica.faults / 20))
         if life != replica.life:
             raise Unavailable("dropped the connection")
 
@@ -175,6 +176,7 @@ async def train(seed):
 
     async def open_yard():
         made = AsyncYard(replicas, probe=False, pool_wait_s=5, concurrency=rng.choice([None, 3]))
+        made._patience = dataclasses.replace(made._patience, least_s=2, first_s=10)
         return await made.__aenter__()
 
     yard, chaos = await open_yard(), asyncio.create_task(havoc())

@@ -245,7 +245,7 @@ class Pool:
             if replica.legs and replica.gate.is_set() and time.monotonic() - read >= gap_s:
                 await self._examine(replica)
                 read = time.monotonic()
-            if not (replica.up or self.changing.locked() or self.asleep):
+            if not (replica.up or self.changing.locked()):
                 async with replica.reviving:
                     await self._revive(replica)
 
@@ -277,6 +277,10 @@ class Pool:
             replica.behind = False
             if not await self._start(replica):
                 replica.outages += 1
+                return
+            if self.asleep:  # it can take an update meanwhile, but nothing is loaded or run for its sake
+                assert replica.info
+                replica.behind = not checks.mismatch(replica.info, self._expected(replica), "the pool")
                 return
             moving = replica.pulse.observed(time.monotonic(), await replica.read_load())
             ours = replica.tainted or replica.asleep

@@ -195,9 +195,10 @@ class Updates:
             self._wake_due = True
             return False
         async with pool.changing:
-            faults = await self._each([r for r in pool.replicas if r.up and r.asleep], refit.resume)
+            faults = await self._each([r for r in pool.replicas if r.up and pool.asleep], refit.resume)
             for replica, fault in faults.items():
                 pool.take_down(replica, f"did not wake: it {fault}")
+                replica.tainted = True
             pool.asleep = self._wake_due = False
             pool.forgive()
             for replica in pool.replicas:
