@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 # The release that the tests ran on. Any that pyproject.toml allows will do: make test TORCH=torch
 TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+SUITE ?= tests/peers/$(if $(filter vllm sglang,$(PEER)),engines,test_$(PEER).py)
 
 .PHONY: demo test test-slow test-models test-peer lint bubblewrap
 
@@ -23,7 +24,7 @@ test-models: $(VENV)/installed bubblewrap
 
 test-peer:
 	TORCH='$(TORCH)' $(PYTHON) tests/peers/install.py $(PEER)
-	PEER=$(PEER) .peers/$(PEER)/bin/python -m pytest -q -rP -o 'pythonpath=tests tests/peers' tests/peers/test_real.py
+	PEER=$(PEER) .peers/$(PEER)/bin/python -m pytest -q -rP -o 'pythonpath=tests tests/peers' $(SUITE)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Install a real engine for a CPU, with rollyard beside it, in `.peers/NAME`. Usage: install.py vllm|sglang"""
+"""Install a real peer for a CPU, with rollyard beside it, in `.peers/NAME`. Usage: install.py PEER"""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 TORCH = os.environ.get("TORCH", "torch==2.13.0")
-VLLM, SGLANG = "0.32.0", "1.0.1"
+VLLM, SGLANG, MEGATRON = "0.32.0", "1.0.1", "0.16.1"
 # SGLang's own requirements are CUDA builds; these are the ones that it imports on a CPU.
 SGLANG_NEEDS = """
 transformers==5.19.0 aiohttp anthropic blake3 einops fastapi gguf IPython msgspec numpy openai==2.8.0
@@ -47,8 +47,12 @@ def sglang(home):
     (site(home) / "absent_kernels.pth").write_text("import absent_kernels; absent_kernels.install()\n")
 
 
+def megatron(home):
+    pip(home, f"megatron-core=={MEGATRON}", "--editable", f"{ROOT}[local]", "psutil")
+
+
 if __name__ == "__main__":
-    peers = {"vllm": vllm, "sglang": sglang}
+    peers = {"vllm": vllm, "sglang": sglang, "megatron": megatron}
     if len(sys.argv) != 2 or sys.argv[1] not in peers:
         sys.exit(f"There is a suite for these peers: {', '.join(peers)}. Use make test-peer PEER=vllm.")
     home = ROOT / ".peers" / sys.argv[1]
@@ -57,4 +61,4 @@ if __name__ == "__main__":
         pip(home, TORCH)
         peers[sys.argv[1]](home)
         (home / "installed").touch()
-    pip(home, "--editable", str(ROOT), "pytest", "pytest-asyncio", "pytest-timeout")
+    pip(home, "--editable", str(ROOT), "pytest", "pytest-asyncio", "pytest-timeout", "xxhash")

@@ -1,7 +1,8 @@
 """Only the values that differ between two checkpoints.
 
 The file is a line that names its format, and then a frame for each tensor: its length in eight bytes, and a `_Change`
-in MessagePack. A tensor is changed only if its hash is the base's, so applying the file twice does no harm.
+in MessagePack. A length of 0 ends it. A tensor is changed only if its hash is the base's, so applying the file twice
+does no harm.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from rollyard.engines.base import Failed, Refused
 from rollyard.weights.parts import Parts
 
 HEADER = b"rollyard changes 1\n"
+END = bytes(8)
 RUN = 1 << 22  # values that are compared at a time
 _ZSTD = pa.Codec("zstd", 3)
 
@@ -54,6 +56,7 @@ def write(base: Parts, new: Parts, dtype: str, path: Path) -> bool:
                     runs.append(_Run(start, len(at), _pack(gaps), _pack(old[at] ^ now[at])))
             frame = msgspec.msgpack.encode(_Change(name, hashes[0].digest(), hashes[1].digest(), runs))
             file.write(len(frame).to_bytes(8, "little") + frame)
+        file.write(END)
     return True
 
 
@@ -84,7 +87,7 @@ def _read(path: str) -> Iterator[_Change]:
         with open(path, "rb") as file:
             if file.read(len(HEADER)) != HEADER:
                 raise Refused(f"does not know the format of {path}")
-            while size := file.read(8):
+            while (size := file.read(8)) != END:
                 yield msgspec.msgpack.decode(file.read(int.from_bytes(size, "little")), type=_Change)
     except (OSError, MemoryError, OverflowError, msgspec.DecodeError) as error:
         raise Refused(f"cannot read {path}: {error}") from error

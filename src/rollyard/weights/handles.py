@@ -22,7 +22,7 @@ def check_handles(protocol: str | None, name: str, device: torch.device) -> None
 def handles(protocol: str | None, bucket: list[Named]) -> Any:
     """The bucket must be kept until the engine has answered, and is given tensors of their own storage for that."""
     if protocol == "embedded":
-        return [tensor for _, tensor in bucket]
+        return bucket  # itself, so that emptying it frees the tensors, whoever still has the message
     for index, (name, tensor) in enumerate(bucket):
         # A pickle holds a view's whole storage, and not every allocator's memory can be shared.
         bucket[index] = name, tensor.clone(memory_format=torch.contiguous_format)

@@ -65,8 +65,8 @@ class EmbeddedControl(Receiver):
 
     async def receive(self, bucket: Bucket) -> None:
         def receive() -> None:
-            for spec, tensor in zip(bucket.specs, bucket.handles, strict=True):
-                self._places[spec.name].copy_(tensor)
+            for name, tensor in bucket.handles:
+                self._places[name].copy_(tensor)
             if self._device.type == "cuda":  # the trainer may change its tensors once this returns
                 torch.cuda.synchronize(self._device)
 

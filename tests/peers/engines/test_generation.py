@@ -19,7 +19,7 @@ from rollyard.store.output import read_records
 from rollyard.types import Segment
 
 PEER = os.environ["PEER"]
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 PROMPTS = os.environ.get("PEER_PROMPTS", EXAMPLES / "arithmetic.jsonl")
 pytestmark = pytest.mark.timeout(1200)
 

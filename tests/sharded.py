@@ -1,0 +1,39 @@
+"""Runs a function of a test module on several gloo ranks. `python sharded.py FILE NAME RANK SIZE STORE ARGUMENT...`"""
+
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+
+def on_ranks(work, size, *arguments):
+    """If one rank fails, the others are ended, as they would wait for it."""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+        start, rest = [sys.executable, __file__, work.__code__.co_filename, work.__name__], [size, folder, *arguments]
+        ranks = [
+            subprocess.Popen([*start, *map(str, [rank, *rest])], env=env, stdout=log, stderr=log)
+            for rank in range(size)
+        ]
+        try:
+            while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+                time.sleep(0.1)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+        log.seek(0)
+        assert codes == [0] * size, log.read()[-8000:]
+
+
+if __name__ == "__main__":
+    import torch.distributed as dist
+
+    file, name, rank, size, folder, *arguments = sys.argv[1:]
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=int(size))
+    runpy.run_path(file)[name](*arguments)
+    dist.barrier()
+    dist.destroy_process_group()
