@@ -7,11 +7,14 @@ from pathlib import Path
 
 import datasets
 import pytest
+import torch
 import transformers
 
 import families
 import tiny_vision
+from rollyard import Sampling, Yard
 from scripted import Actor
+from updating import load, serves
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 HOPS = [
@@ -94,3 +97,21 @@ def test_an_example_agent_finds_its_first_answer_with_its_tool(act, name, call, 
     first, *others = act(turns, rows, tools=EXAMPLES / name / "tools.yaml")
     assert result in first.tool_calls[0].result and json.loads(rows.read_text().splitlines()[0])["answer"] == result
     assert first.reward == 1 and [sample.reward for sample in others] == [0, 0, 0]
+
+
+def test_the_grpo_example_trains_with_weights_that_follow_the_engines_logprobs(model):
+    grpo, trained = runpy.run_path(str(EXAMPLES / "grpo.py")), load(model)
+    optimizer = torch.optim.Adam(trained.parameters(), 0.01)
+
+    def letters(text):
+        return sum(letter.isascii() and letter.isalpha() for letter in text) / 4
+
+    settings = {"n": 8, "sampling": Sampling(max_tokens=4, seed=0), "reward": letters, "isolate_reward": False}
+    with Yard(model=model) as yard:
+        rewards = []
+        for batch in yard.stream(grpo["list_questions"](120), groups_per_batch=4, max_staleness=2, **settings):
+            rewards.append(sum(sample.reward for sample in batch) / len(batch))
+            grpo["train_on"](batch, trained, optimizer, micro=20)
+            yard.update_weights(trained)
+        assert sum(rewards[-5:]) > 2 * sum(rewards[:5]) and serves(yard, trained)
+    assert grpo["names_it"](" The owl, not the cat", "owl") == 1 != grpo["names_it"]("cat, owl", "owl")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 PEERS = Path(__file__).resolve().parents[2] / ".peers"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADMIN_KEY = "a-key-for-tests"
 ENV = {
     "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
     "GLOO_SOCKET_IFNAME": "lo",
@@ -46,7 +47,7 @@ CPU = {
 # What `rollyard doctor` asks for.
 ADVISED = {
     "vllm": ["--enable-scale-out", "--enable-prompt-tokens-details", "--logprobs-mode", "processed_logprobs"],
-    "sglang": ["--enable-metrics", "--incremental-streaming-output"],
+    "sglang": ["--enable-metrics", "--incremental-streaming-output", "--admin-api-key", ADMIN_KEY],
 }
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from fake import rows
+from fake import assert_exact, rows
 from rollyard import InputError, Sampling, Yard
+from rollyard.chat.images import from_png
 from rollyard.store.journal import Journal
 from rollyard.store.output import read_about, read_records, write_output
-from rollyard.store.records import flatten
+from rollyard.store.records import flatten, restore
+from tiny_vision import picture
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
@@ -48,6 +50,24 @@ def test_format_1_of_the_journal_resumes(cli, fake, tmp_path):
         read_records(tmp_path / "out.jsonl"), read_records(FIXTURES / "output-1.jsonl"), strict=True
     ):
         assert (ours.response_ids, ours.logprobs, ours.reward) == (theirs.response_ids, theirs.logprobs, theirs.reward)
+
+
+@pytest.mark.parametrize("name", ["output-2.parquet", "output-2.jsonl", "journal-2"])
+def test_format_2_has_messages_calls_and_images(name, tmp_path):
+    if name == "journal-2":
+        (journal := Journal(shutil.copy(FIXTURES / name, tmp_path))).load()
+        records = list(journal.records())
+        journal.close()
+    else:
+        records = list(read_records(FIXTURES / name))
+    samples = [restore([record], {}) for record in records]
+    assert [(sample.row, sample.reward, sample.error) for sample in samples] == [(0, 1, None), (1, 0, None)]
+    (first,), (second,) = (sample.segments for sample in samples)
+    assert [message["role"] for message in first.messages] == ["user", "assistant", "tool", "assistant"]
+    (use,) = first.tool_calls
+    assert (use.arguments, use.result, use.reward, use.info) == ({"a": 3, "b": 4}, "7", 0.25, {"carry": False})
+    assert [from_png(png).tobytes() for png in first.images] == [picture(1, (8, 8)).tobytes()] and not second.images
+    assert_exact(first)
 
 
 @pytest.fixture

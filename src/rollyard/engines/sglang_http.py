@@ -56,6 +56,9 @@ class SglangServer(HttpEngine):
             info.findings.append(Finding("warning", text))
         if server.get("enable_metrics") is False:
             info.findings.append(Finding("note", "does not report its load; start it with --enable-metrics"))
+        if server.get("admin_api_key", "unstated") is None:
+            text = "takes no new weights; start it with --admin-api-key KEY, and set ROLLYARD_ADMIN_KEY"
+            info.findings.append(Finding("note", text))
         return info
 
     async def _vocabulary(self) -> int | None:

@@ -51,9 +51,7 @@ class Carrier:
             raise InputError("these weights are sharded, so every rank must take part: use a rollyard.SharedYard")
         if skeleton is None:
             if parts.padded:
-                raise InputError(
-                    "Megatron pads the vocabulary: give the yard a model, to know its size"
-                )
+                raise InputError("Megatron pads the vocabulary: give the yard a model, to know its size")
             _warn_unchecked()
         check(parts, skeleton)
         stated = {dtype_name(target.traits.dtype) for target in survey.targets}

@@ -24,11 +24,6 @@ PROMPTS = os.environ.get("PEER_PROMPTS", EXAMPLES / "arithmetic.jsonl")
 pytestmark = pytest.mark.timeout(1200)
 
 
-@pytest.fixture(scope="module")
-def folder():
-    return servers.download()
-
-
 def segments(path):
     names = ("prompt_ids", "response_ids", "response_mask", "logprobs", "versions")
     return [Segment(*map(record.array, names)) for record in read_records(path)]

@@ -8,14 +8,9 @@ import servers
 from rollyard import AsyncYard, InputError, RollyardError, Sampling, Yard
 from updating import PROMPTS, load, nudged, serves, update_under_load
 
-PEER, KEY = os.environ["PEER"], "a-key-for-this-test"
+PEER = os.environ["PEER"]
 TOKENS = 32
 pytestmark = pytest.mark.timeout(1200)
-
-
-@pytest.fixture(scope="module")
-def folder():
-    return servers.download()
 
 
 async def check_modes(yard, folder, cases):
@@ -32,14 +27,8 @@ class TestServer:
     @pytest.fixture(scope="class")
     @classmethod
     def url(cls, folder):
-        flags = servers.ADVISED[PEER] + ["--admin-api-key", KEY] * (PEER == "sglang")
-        with servers.serve(PEER, folder, flags, {"VLLM_SERVER_DEV_MODE": "1"}) as url:
+        with servers.serve(PEER, folder, servers.ADVISED[PEER], {"VLLM_SERVER_DEV_MODE": "1"}) as url:
             yield url
-
-    @pytest.fixture(autouse=True)
-    def key(self, monkeypatch):
-        monkeypatch.setenv("ROLLYARD_ADMIN_KEY", KEY)
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     async def test_each_token_is_from_the_weights_that_it_names(self, url, folder):
         async with AsyncYard([url], model=folder) as yard:
