@@ -32,9 +32,7 @@ def main(rate="1e-6", name="HuggingFaceTB/SmolLM2-135M-Instruct"):
                 int((old != new.bfloat16()).sum()) for old, new in zip(before, model.parameters(), strict=True)
             )
             sent = yard.update_weights(model, transport="folder").bytes_sent
-            print(
-                f"step {step}: {2 * changed / full:.2%} of values changed; {sent:,} of {full:,} bytes, 1 in {full / sent:.0f}"
-            )
+            print(f"step {step}: {2 * changed / full:.2%} of values changed; {sent:,} of {full:,} bytes")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The trainer's side of a process group with the engines' workers, in each engine's own protocol."""
 
+import contextlib
 import datetime
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -57,7 +59,8 @@ class Group:
                 self._group = self._vllm.trainer_init(place)
             return
         assert self._store
-        while self._store.add("init/", 0) < meeting.size - 1 and not joining.done():  # each worker counts itself there
+        # Over gloo each worker leaves a key, beside the one that counts them all. Over NCCL they answer at once.
+        while self._store.num_keys() < meeting.size and not joining.done():
             time.sleep(0.01)
         if joining.done():
             joining.result()
@@ -81,6 +84,7 @@ class Group:
             work = self._group.broadcast([tensor], options)
             while not work.is_completed():
                 if receiving.done() and len(receiving.result()) < len(self.members):
+                    threading.Thread(target=_outlive, args=(work, self._group), daemon=True).start()
                     raise RollyardError("a replica has left the broadcast")
                 time.sleep(pause_s := min(2 * pause_s, 0.002))
             work.wait()
@@ -92,6 +96,12 @@ class Group:
             group.destroy()
         elif group is not None and group in dist.distributed_c10d._world.pg_map:
             dist.destroy_process_group(group)
+
+
+def _outlive(work: Any, group: Any) -> None:
+    """Whoever lets go of a group last waits for its unfinished broadcast to time out. That must not be the trainer."""
+    with contextlib.suppress(RuntimeError):
+        work.wait()
 
 
 def members(targets: Sequence[Target]) -> set[tuple[int, int]]:

@@ -75,7 +75,7 @@ class Carrier:
         self._leave_group()
 
     def _find_skeleton(self, survey: Survey, own_config: Any) -> Skeleton | None:
-        """From what the engines serve if that can be read here, since the yard's model need only share its tokenizer."""
+        """From what the engines serve if that can be read here, as the yard's model need only share its tokenizer."""
         config, name = own_config, OWN_CONFIG
         for candidate in filter(None, (*survey.models, self._model)):
             with contextlib.suppress(OSError, ValueError):

@@ -1,0 +1,111 @@
+"""Broadcasts and handles, to replicas that take them as SGLang's source does: over real gloo, and as pickles."""
+
+import asyncio
+import base64
+import datetime
+import pickle
+
+import pytest
+import torch.distributed as dist
+from aiohttp import web
+from torch import bfloat16, empty
+
+from rollyard import InputError, RollyardError, SetupError, Yard
+from rollyard.weights import parts
+from trainable import Trainable
+from updating import load, nudged
+
+
+class Receiving(Trainable):
+    def __init__(self, model):
+        self.tensors, self.session, self.groups = {}, False, {}
+        super().__init__("sglang", model=model)
+
+    async def _sglang_init_weights_update_group(self, master_address, master_port, rank_offset, world_size, **named):
+        def join():
+            store = dist.PrefixStore(named["group_name"], dist.TCPStore(master_address, master_port, world_size))
+            store = dist.PrefixStore("cpu/", dist.PrefixStore(named["group_name"] + "/", store))
+            return dist.ProcessGroupGloo(store, rank_offset, world_size, datetime.timedelta(seconds=20))
+
+        self.groups[named["group_name"]] = await asyncio.to_thread(join)
+
+    async def _sglang_destroy_weights_update_group(self, group_name):
+        self.groups.pop(group_name, None)
+
+    async def _sglang_begin_weight_update(self):
+        assert self.frozen and not self.session
+        self.session = True
+
+    async def _sglang_end_weight_update(self):
+        self.session = False
+
+    async def _sglang_update_weight_version(self, new_version, abort_all_requests=True):
+        assert not abort_all_requests
+        self.weights = new_version
+
+    async def _sglang_update_weights_from_distributed(self, names, dtypes, shapes, group_name, flush_cache):
+        if not self.session or set(dtypes) - {"bfloat16", "float32"}:
+            raise web.HTTPBadRequest
+        for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
+            self.tensors[name] = empty(shape, dtype=bfloat16 if dtype == "bfloat16" else None)
+            await asyncio.to_thread(self.groups[group_name].broadcast(self.tensors[name], 0).wait)
+
+    async def _sglang_update_weights_from_tensor(self, serialized_named_tensors, flush_cache):
+        assert self.session
+        self.tensors |= pickle.loads(base64.b64decode(serialized_named_tensors[0]))
+
+    def has(self, model):
+        theirs = {name: t.to(bfloat16) if t.ndim > 1 else t for name, t in model.state_dict().items()}
+        return self.tensors.keys() == theirs.keys() and all(self.tensors[name].equal(theirs[name]) for name in theirs)
+
+
+@pytest.fixture
+def pool(model, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(parts, "BUCKET_BYTES", 10_000)
+    yield (replicas := [Receiving(model), Receiving(model)])
+    for replica in replicas:
+        replica.close()
+
+
+async def refuse():
+    return 400
+
+
+@pytest.mark.parametrize("transport", ["broadcast", "handles"])
+def test_every_replica_gets_every_tensor(pool, model, transport):
+    with Yard([replica.url for replica in pool]) as yard:
+        for seed in range(2):
+            yard.update_weights(trained := nudged(load(model), seed), transport=transport, dtype=bfloat16)
+            assert all(r.has(trained) and r.weights == str(seed + 1) and not r.frozen for r in pool)
+    assert pool[0].routes.count("init_weights_update_group") == (transport == "broadcast")
+
+
+def test_a_replica_that_will_not_join_is_named_before_anything_pauses(pool, model):
+    for replica in pool:
+        replica.on["init_weights_update_group"] = refuse
+    with Yard([replica.url for replica in pool]) as yard, pytest.raises(SetupError, match=pool[1].url):
+        yard.update_weights(load(model), transport="broadcast")
+    assert not any("pause_generation" in replica.routes for replica in pool)
+
+
+def test_a_replica_that_drops_out_of_handles_is_the_only_one_to_miss_the_update(pool, model):
+    pool[1].on["update_weights_from_tensor"] = refuse
+    with Yard([replica.url for replica in pool]) as yard:
+        update = yard.update_weights(trained := nudged(load(model)), transport="handles", dtype="bfloat16")
+        yard.generate([[11, 12]], n=8)
+    assert list(update.missed) == [pool[1].url] and pool[0].has(trained) and not pool[1].calls
+
+
+def test_a_broadcast_that_breaks_off_leaves_the_earlier_weights(pool, model):
+    for replica in pool:
+        replica.on["update_weights_from_distributed"] = refuse
+    with Yard([replica.url for replica in pool]) as yard:
+        with pytest.raises(RollyardError, match="no replica took the weights, and 2 of them serve version 0"):
+            yard.update_weights(load(model), transport="broadcast")
+        assert [sample.error for sample in yard.generate([[11, 12]], n=8)] == [None] * 8
+
+
+def test_vllm_takes_no_handles_of_host_memory(trainable, model):
+    with Yard([trainable(model=model).url]) as yard, pytest.raises(InputError, match="use the transport 'folder'"):
+        yard.update_weights(load(model), transport="handles")
