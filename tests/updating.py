@@ -63,7 +63,7 @@ async def update_under_load(yard, old, new, mode, tokens, source=None, **options
         await asyncio.sleep(0.002)
         begun = await fleet.peek(list(fleet._turns))
     update = await yard.update_weights(source or new, mode=mode, **options)
-    batch, worst = await running, 0.0
+    batch, worst, changed = await running, 0.0, 0.0
     assert (update.version, update.missed) == (first + 1, {})
     responses = [sample.segments[0].response_ids.astype(np.int32).tobytes() for sample in batch]
     assert all(any(response.startswith(reply.tokens) for response in responses) for reply in begun.values())
@@ -76,6 +76,7 @@ async def update_under_load(yard, old, new, mode, tokens, source=None, **options
         worst = max(worst, by_old[early].max())
         if mode == "recompute":
             worst = max(worst, gaps(new, segment)[~early].max())
-        assert mode == "drain" or by_old[~early].max() > 0.01
+        changed = max(changed, by_old[~early].max(initial=0))
+    assert mode == "drain" or changed > 0.01, "the check must notice weights that did not arrive"
     after = await yard.generate(PROMPTS, n=2, sampling=Sampling(max_tokens=8, ignore_eos=True))
     return max(worst, gap_of(after, new, first + 1))

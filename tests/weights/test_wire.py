@@ -10,8 +10,10 @@ import torch.distributed as dist
 from aiohttp import web
 from torch import bfloat16, empty
 
+import tiny
 from rollyard import InputError, RollyardError, SetupError, Yard
 from rollyard.weights import parts
+from rollyard.weights.folder import read_folder
 from trainable import Trainable
 from updating import load, nudged
 
@@ -109,3 +111,18 @@ def test_a_broadcast_that_breaks_off_leaves_the_earlier_weights(pool, model):
 def test_vllm_takes_no_handles_of_host_memory(trainable, model):
     with Yard([trainable(model=model).url]) as yard, pytest.raises(InputError, match="use the transport 'folder'"):
         yard.update_weights(load(model), transport="handles")
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_vllm_on_a_cpu_gets_a_tied_tensor_under_both_names(trainable, tmp_path, on_cpu):
+    folder, names = tiny.save_model(tmp_path, **tiny.GROUPED, tie_word_embeddings=True), []
+    replica = trainable(model=folder, cache=f'block_size="{128 if on_cpu else 16}",user_specified_block_size="False"')
+
+    async def read(path):
+        names.append(read_folder(path).shapes)
+
+    replica._load = read
+    with Yard([replica.url]) as yard:
+        yard.update_weights(folder)
+        yard.update_weights(load(folder))
+    assert ["lm_head.weight" in each and "model.embed_tokens.weight" in each for each in names] == [on_cpu] * 2

@@ -23,6 +23,7 @@ class Traits:
     dtype: str | None = None
     workers: int = 1  # processes that each need the tensors
     applies_changes: bool = False
+    copies_ties: bool = False  # it holds a tied tensor once for each name, and reloads only those that it is given
 
 
 @dataclass(frozen=True, slots=True)

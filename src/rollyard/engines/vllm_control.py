@@ -1,6 +1,7 @@
 """vLLM's steps for a weight update, over HTTP or in process."""
 
 import contextlib
+import dataclasses
 from abc import abstractmethod
 from typing import Any
 from urllib.parse import urlencode
@@ -78,6 +79,7 @@ class VllmRoutes(VllmControl):
         super().__init__()
         self._http = connection
         self._traits: Traits | None = None
+        self.on_cpu = False  # where it packs a copy of the output layer
 
     async def label(self) -> str | None:
         return (await self._http.get("/weight_info")).get("weight_version")
@@ -92,7 +94,7 @@ class VllmRoutes(VllmControl):
                 config = (await self._http.get("/server_info?config_format=json")).get("vllm_config")
             dtype = config.get("model_config", {}).get("dtype") if isinstance(config, dict) else None
             self._traits = Traits(protocol="vllm", host=self._http.host, dtype=dtype, workers=workers)
-        return self._traits
+        return dataclasses.replace(self._traits, copies_ties=self.on_cpu)
 
     async def _is_paused(self) -> bool:
         return bool((await self._http.get("/is_paused")).get("is_paused", True))
@@ -122,7 +124,8 @@ class VllmCalls(VllmControl):
     async def traits(self) -> Traits:
         config = self._llm.vllm_config
         workers = config.parallel_config.world_size_across_dp
-        return Traits(protocol="vllm", dtype=str(config.model_config.dtype), workers=workers)
+        on_cpu = config.device_config.device_type == "cpu"
+        return Traits(protocol="vllm", dtype=str(config.model_config.dtype), workers=workers, copies_ties=on_cpu)
 
     async def _is_paused(self) -> bool:
         return bool(await self._llm.is_paused())

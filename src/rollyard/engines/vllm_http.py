@@ -90,7 +90,7 @@ class VllmServer(HttpEngine):
         self._route = TOKEN_ROUTE
         self._has_dev_routes = False
         self._aborting: tuple[list[str], asyncio.Task[None]] | None = None
-        self.control = VllmRoutes(self.connection)
+        self.control = self._routes = VllmRoutes(self.connection)
 
     async def start(self) -> Info:
         http = self.connection
@@ -122,7 +122,8 @@ class VllmServer(HttpEngine):
             findings.append(
                 Finding("warning", "computes each prompt for every sample; start it with --enable-prefix-caching")
             )
-        fragile = any(map(_looks_like_cpu, sizes)) and not self._seeds
+        self._routes.on_cpu = any(map(_looks_like_cpu, sizes))
+        fragile = self._routes.on_cpu and not self._seeds
         self._params.safe_tokens = 0 if self._seeds is False else CPU_STEP_TOKENS if fragile else None
         findings += self._params.findings()
         return Info(

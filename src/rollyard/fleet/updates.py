@@ -40,6 +40,10 @@ class Survey(NamedTuple):
     folder: str | None  # of the current weights
     targets: list[Target]
 
+    @property
+    def copies_ties(self) -> bool:
+        return any(target.traits.copies_ties for target in self.targets)
+
 
 class Outcome(NamedTuple):
     version: int

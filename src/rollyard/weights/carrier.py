@@ -18,7 +18,7 @@ from rollyard.engines.control import Bucket, Spec
 from rollyard.errors import InputError, RollyardError, describe
 from rollyard.fleet.updates import Outcome, Survey, Target
 from rollyard.weights import broadcast, changes, lora
-from rollyard.weights.checked import check, checked
+from rollyard.weights.checked import check, checked, with_ties
 from rollyard.weights.folder import read_folder, write_folder
 from rollyard.weights.handles import check_handles, handles
 from rollyard.weights.parts import Named, buckets
@@ -62,6 +62,8 @@ class Carrier:
             with torch.no_grad():
                 tensors = checked(parts, skeleton, dtype)
                 if transport == "folder":
+                    if skeleton and survey.copies_ties:
+                        tensors = with_ties(tensors, skeleton)
                     return self._by_folder(tensors, shipment, version, survey, theirs, step)
                 if parts.shapes is None:  # all of it must have been seen before any of it is sent
                     tensors = read_folder(str(self._write(tensors, None, version)[0])).tensors(None)
@@ -109,7 +111,7 @@ class Carrier:
     ) -> tuple[Outcome, int]:
         (folder, size), file = self._write(tensors, shipment.folder, version), None
         able = [target.traits.applies_changes for target in survey.targets]
-        if any(able) and dtype and survey.folder:
+        if any(able) and dtype and survey.folder and not survey.copies_ties:
             with contextlib.suppress(InputError, OSError):  # the folder serves without them
                 if changes.write(read_folder(survey.folder), read_folder(str(folder)), dtype, folder / "changes"):
                     file = str(folder / "changes")

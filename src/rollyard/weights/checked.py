@@ -47,6 +47,14 @@ def checked(parts: Parts, skeleton: Skeleton | None, dtype: str | None = None) -
         raise InputError(f"the weights lack {len(missing)} of the tensors of {skeleton.name}, such as {missing[0]}")
 
 
+def with_ties(tensors: Iterator[Named], skeleton: Skeleton) -> Iterator[Named]:
+    """A tied tensor under each of its names."""
+    for name, tensor in tensors:
+        for each in (name, *(tied for tied, original in skeleton.ties.items() if original == name)):
+            yield each, tensor
+        del tensor
+
+
 def _stored(parts: Parts, skeleton: Skeleton) -> Iterator[Named]:
     waiting: dict[str, torch.Tensor] = {}  # for others that they are stored together with
     for given, tensor in parts.tensors(None):

@@ -35,7 +35,7 @@ class Sender:
             if version < survey.version:
                 log.warning("the weights go back from version %d to %d", survey.version, version)
             size = None
-            if _is_checkpoint(source) and shipment.transport in ("auto", "folder"):
+            if _goes_unread(source, survey) and shipment.transport in ("auto", "folder"):
                 transport, path = "folder", os.path.expanduser(source)
                 path = os.path.abspath(path) if os.path.exists(path) else path
                 outcome = step("load", version, shipment.mode, path).result()
@@ -58,8 +58,11 @@ class Sender:
         return self._carrier
 
 
-def _is_checkpoint(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and not is_adapter(source)
+def _goes_unread(source: Any, survey: Survey) -> bool:
+    """A checkpoint has a tied tensor under one name, so it is written again for an engine that needs them all."""
+    if not isinstance(source, str | os.PathLike) or is_adapter(source):
+        return False
+    return not (survey.copies_ties and any(Path(source).expanduser().glob("*.safetensors")))
 
 
 def is_adapter(source: Any) -> bool:

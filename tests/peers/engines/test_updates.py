@@ -44,12 +44,18 @@ class TestServer:
                     await yard.update_weights(load(folder), transport=transport)
 
     def test_a_load_that_fails_leaves_the_earlier_weights(self, url, folder, tmp_path):
-        (tmp_path / "model.safetensors").write_bytes(b"broken")
+        (tmp_path / "pytorch_model.bin").write_bytes(b"broken")
         with Yard([url], model=folder) as yard:
             yard.update_weights(trained := nudged(load(folder)))
             with pytest.raises(RollyardError, match="no replica took the weights"):
                 yard.update_weights(tmp_path)
             assert yard.version == 1 and serves(yard, trained)
+
+    def test_a_saved_model_with_tied_embeddings_arrives(self, url, folder, tmp_path):
+        (trained := nudged(load(folder), 7)).save_pretrained(tmp_path)
+        with Yard([url]) as yard:
+            yard.update_weights(tmp_path)
+            assert serves(yard, trained)
 
     def test_a_stream_stays_within_its_bound(self, url, folder):
         settings = {"n": 2, "sampling": Sampling(max_tokens=8), "groups_per_batch": 1, "max_staleness": 1}
