@@ -49,7 +49,7 @@ def build(theirs, tensor, pipeline, expert):
         qk_layernorm="qwen3" in kind,
         num_moe_experts=experts,
         moe_ffn_hidden_size=experts and 16,
-        moe_token_dispatcher_type="alltoall",
+        moe_token_dispatcher_type="allgather",
         moe_shared_expert_intermediate_size=24 if kind == "qwen2_moe" else None,
         moe_shared_expert_gate=kind == "qwen2_moe",
         tensor_model_parallel_size=tensor,
@@ -119,6 +119,7 @@ def fill(ours, theirs):
 def updates(folders, tensor, pipeline, expert):
     from megatron.core import parallel_state
 
+    torch.Tensor.cuda = lambda tensor: tensor  # Megatron moves tied embeddings there to share them between stages
     sizes = int(tensor), int(pipeline), int(expert)
     parallel_state.initialize_model_parallel(sizes[0], sizes[1], expert_model_parallel_size=sizes[2])
     for folder in json.loads(folders):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import tiny
 from rollyard import AsyncYard, InputError, RollyardError, Sampling, Yard
 from rollyard.weights import parts
-from updating import PROMPTS, holds, load, nudged, serves, update_under_load
+from updating import PROMPTS, gap_of, holds, load, nudged, serves, update_under_load
 
 EXPERTS = tiny.GROUPED | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
 
@@ -178,3 +178,13 @@ def test_after_a_deep_sleep_nothing_is_served_until_an_update(yard, model):
         yard.generate(PROMPTS, sampling=Sampling(max_tokens=1))
     yard.update_weights(trained := nudged(load(model)))
     assert serves(yard, trained)
+
+
+def test_the_engine_does_not_depend_on_the_default_dtype_which_any_thread_may_change(yard, model):
+    reference = load(model)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        batch = yard.generate(PROMPTS, n=4, sampling=Sampling(max_tokens=8, ignore_eos=True))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert gap_of(batch, reference, 0) < 1e-3

@@ -278,7 +278,8 @@ class Updates:
         if not done:
             kind = InputError if round.faults and not round.touched else RollyardError
             after = f"{len(restored)} of them serve version {pool.versions.version} as before"
-            raise kind(f"no replica took the weights, and {after}: {_listed(round.faults)}")
+            faults = round.faults or {replica: RollyardError(replica.fault) for replica in pool.replicas}
+            raise kind(f"no replica took the weights, and {after}: {_listed(faults)}")
         self._discarded = False
         pool.forgive()
         if self._wake_due:

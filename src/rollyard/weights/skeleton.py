@@ -47,7 +47,9 @@ class Skeleton:
             part._attn_implementation = None
         with torch.device("meta"):
             build = kind._from_config if kind else model_class(config).from_config
-            self._model = model = build(config, **({} if kind else {"trust_remote_code": trust_remote_code}))
+            # Any other dtype would become the default of every thread meanwhile.
+            options = {"dtype": torch.get_default_dtype()} | ({} if kind else {"trust_remote_code": trust_remote_code})
+            self._model = model = build(config, **options)
         state, first = model.state_dict(keep_vars=True), {}  # type: dict[str, torch.Tensor], dict[int, str]
         self.own = {name: tuple(tensor.shape) for name, tensor in state.items()}
         originals = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}

@@ -129,6 +129,7 @@ def test_raw_logprobs_and_missing_flags_are_caught(folder, cli):
                 yard.generate([[30]], sampling=Sampling(temperature=0.7))
 
 
+@pytest.mark.skipif(PEER == "sglang", reason="its image processors need torchvision, which it has a stand-in for")
 def test_images_in_rows_and_from_a_tool_are_exact(tmp_path):
     folder = real_agents.vision_model(tmp_path / "vision")
     with servers.serve(PEER, folder, servers.ADVISED[PEER]) as url, Yard([url], model=folder) as yard:

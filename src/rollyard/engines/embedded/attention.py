@@ -135,7 +135,7 @@ class Step:
         # The query heads that share a key head become more queries, so that no key is copied for each.
         query = query.unflatten(0, (key_heads, share)).transpose(1, 2)
         parts = query.new_zeros(key_heads, LEVELS * tokens, share, values.shape[2])
-        weights = torch.full((key_heads, LEVELS * tokens, share, 1), 2 * HIDDEN, device=query.device)
+        weights = query.new_full((key_heads, LEVELS * tokens, share, 1), 2 * HIDDEN, dtype=torch.float32)
         for tile in self._decodes:
             count, size = tile.rows.shape
             asked = query.index_select(1, tile.rows.view(-1)).view(key_heads, count, size * share, width)
