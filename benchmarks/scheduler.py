@@ -15,8 +15,9 @@ from rollyard.bench.hardware import hardware_for
 from rollyard.bench.present import table
 from rollyard.bench.shapes import SHAPES, Shape, Spread
 from rollyard.bench.simulation import Simulation
-from rollyard.schedule import POLICIES, Mechanisms, Planner
+from rollyard.schedule.choice import POLICIES
 from rollyard.schedule.costs import Costs
+from rollyard.schedule.planner import Mechanisms, Planner
 
 DRAWS = 3
 H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)

@@ -11,6 +11,7 @@ import families
 import tiny
 from fake import Fake
 from scripted import Actor
+from splitting import Exchange
 from trainable import Trainable
 
 pytest.register_assert_rewrite("rollyard.engines.contract")
@@ -122,3 +123,28 @@ def service():
     yield serve
     for server in made:
         server.close()
+
+
+@pytest.fixture
+def exchange():
+    """Makes prefill and decode replicas, and fails the test if one of their rules was broken."""
+    yield (between := Exchange())
+    for replica in between.made:
+        replica.close()
+    assert not between.breaches
+
+
+@pytest.fixture
+def picker(tmp_path):
+    from picking import Picker
+
+    with contextlib.closing(Picker(tmp_path / "llm-d" / "endpoints.yaml")) as made:
+        yield made
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    from picking import Gateway
+
+    with contextlib.closing(Gateway(tmp_path / "endpoints.yaml")) as made:
+        yield made

@@ -159,7 +159,7 @@ class Fake:
                 raise web.HTTPBadRequest
             call = Call(f"generate-tokens-{body['request_id']}", body["token_ids"], body["sampling_params"], body)
         elif path == "/v1/completions":
-            call = Call(f"cmpl-{body['request_id']}-0", body["prompt"], body, body)
+            call = Call(f"cmpl-{body.get('request_id', id(body))}-0", body["prompt"], body, body)
         elif path == "/generate" and "top_logprobs_num" in body:
             return _refusal(400, f"top_logprobs must be an integer in [0, {VOCABULARY}], got more")
         elif path == "/generate":

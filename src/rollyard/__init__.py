@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollyard import engines, rewards, tools
+    from rollyard import engines, rewards, schedule, tools
     from rollyard.blocking import Yard
     from rollyard.episode import Episode
     from rollyard.errors import InputError, OutOfTokens, RollyardError, SetupError
@@ -41,13 +41,14 @@ __all__ = [
     "engines",
     "mixed_rewards",
     "rewards",
+    "schedule",
     "tools",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` and reward workers load neither numpy nor aiohttp."""
-    if name in ("engines", "rewards", "tools"):
+    if name in ("engines", "rewards", "schedule", "tools"):
         return import_module(f"rollyard.{name}")
     if name in __all__:
         for home in ("errors", "types", "prompts", "episode", "stream", "blocking", "ranks"):

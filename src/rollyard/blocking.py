@@ -19,6 +19,7 @@ from rollyard.episode.stage import Thinking
 from rollyard.fleet.updates import Mode
 from rollyard.prompts import Layout
 from rollyard.rewards.scorer import Reward
+from rollyard.schedule import Policy
 from rollyard.stream import Stream
 from rollyard.stream.flow import Pacing
 from rollyard.types import Batch, Group, Sampling
@@ -45,6 +46,7 @@ class Yard:
         pool_wait_s: float = 60.0,
         probe: bool = True,
         sandbox: str = "local",
+        scheduler: str | Policy = "rollyard",
     ) -> None:
         self._yard = AsyncYard(
             engines,
@@ -58,6 +60,7 @@ class Yard:
             pool_wait_s=pool_wait_s,
             probe=probe,
             sandbox=sandbox,
+            scheduler=scheduler,
         )
         self._loop = uvloop.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="rollyard", daemon=True)

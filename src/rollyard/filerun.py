@@ -17,7 +17,7 @@ from rollyard.prompts import read_rows
 from rollyard.prompts.sources import count_rows, input_files
 from rollyard.report.progress import Progress
 from rollyard.report.summary import Summary
-from rollyard.schedule import Planner
+from rollyard.schedule.planner import Planner
 from rollyard.store import output
 from rollyard.store.identity import check_same, describe_call
 from rollyard.store.journal import Journal

@@ -19,7 +19,6 @@ from rollyard.episode.troupe import Kit, Part, Troupe
 from rollyard.fleet import Fleet, Reply
 from rollyard.fleet.pool import Legacy
 from rollyard.fleet.remote import Blueprint
-from rollyard.schedule import Policy
 from rollyard.tools.shed import Shed
 
 
@@ -30,11 +29,11 @@ class Host:
         self._shed: Shed | None = None
         self._troupes: dict[int, tuple[Troupe, contextlib.AsyncExitStack]] = {}
 
-    async def start(self, blueprint: Blueprint, policy: Policy, legacy: Legacy, log_level: int) -> None:
+    async def start(self, blueprint: Blueprint, policy: bytes, legacy: Legacy, log_level: int) -> None:
         logging.getLogger("rollyard").setLevel(log_level)
         engines = make_engines(blueprint.urls, None, blueprint.backend, blueprint.options)
-        self.fleet = Fleet(engines, policy, blueprint.patience, blueprint.probe)
-        await self.fleet.pool.take_over(legacy)
+        self.fleet = Fleet(engines, cloudpickle.loads(policy), blueprint.patience, blueprint.probe)
+        await self.fleet.start(blueprint.llmd, blueprint.options.get("api_key"), legacy)
 
     async def close(self) -> None:
         fleet, self.fleet = self.fleet, None

@@ -33,7 +33,8 @@ from rollyard.prompts import Layout, read_rows
 from rollyard.prompts.feed import Feed
 from rollyard.rewards.scorer import Reward
 from rollyard.sandbox import make_sandbox
-from rollyard.schedule import Planner, Policy
+from rollyard.schedule import Policy
+from rollyard.schedule.choice import choose
 from rollyard.stream import AsyncStream
 from rollyard.stream.flow import Flow, Pacing
 from rollyard.tools.shed import Shed
@@ -87,6 +88,7 @@ class AsyncYard:
         pool_wait_s: float = 60.0,
         probe: bool = True,
         sandbox: str = "local",
+        scheduler: str | Policy = "rollyard",
     ) -> None:
         self._engines = [engines] if isinstance(engines, str | Engine) else list(engines or ())
         self._model, self._backend = fspath(model) if model else None, backend
@@ -106,7 +108,7 @@ class AsyncYard:
         self._users = self._version = 0  # calls that hold the fleet, so that it must stay in this process
         self._resting: str | None = None  # why the pool serves nothing
         self._wake_due = False
-        self._policy: Policy = Planner()
+        self._policy, self._llmd = choose(scheduler)
         self._chat: Chat | None = None
         self._starting = asyncio.Lock()
         self._closed = False
@@ -298,9 +300,9 @@ class AsyncYard:
                 engines = await asyncio.to_thread(self._load)
                 fleet = Fleet(engines, self._policy, self._patience, self._probe)
                 try:
-                    await fleet.pool.start()
+                    await fleet.start(self._llmd, self._options.get("api_key"))
                 except BaseException:
-                    await fleet.pool.close()
+                    await fleet.close()
                     raise
                 self._fleet, served = fleet, fleet.pool.info.models
                 if self._model and served and not model_keys([self._model]) & model_keys(served):
@@ -310,7 +312,9 @@ class AsyncYard:
             urls = [engine for engine in self._engines if isinstance(engine, str)]
             free = isinstance(self._fleet, Fleet) and self._fleet.is_idle and not self._users
             if ahead and free and urls and len(urls) == len(self._engines):
-                await self._move_out(Blueprint(urls, self._backend, self._options, self._patience, self._probe))
+                await self._move_out(
+                    Blueprint(urls, self._backend, self._options, self._patience, self._probe, self._llmd)
+                )
             return self._fleet
 
     async def _move_out(self, blueprint: Blueprint) -> None:

@@ -8,7 +8,7 @@ from rollyard.bench.replica import Hardware
 from rollyard.bench.shapes import SHAPES
 from rollyard.bench.simulation import Simulation
 from rollyard.bench.workload import Step, Task, Workload
-from rollyard.schedule import POLICIES
+from rollyard.schedule.choice import POLICIES
 from rollyard.schedule.costs import Costs
 
 COSTS = Costs(1e-2, 1e-4, 1e-6, 1e-8)

@@ -9,7 +9,7 @@ from rollyard.bench.choose import choose_workload
 from rollyard.bench.hardware import hardware_for
 from rollyard.bench.simulation import Simulation
 from rollyard.bench.workload import Step
-from rollyard.schedule import Planner
+from rollyard.schedule.planner import Planner
 
 
 def request(t, blocks, out=64, **more):

@@ -11,9 +11,11 @@ from rollyard.bench.hardware import hardware_for
 from rollyard.bench.shapes import SHAPES, Shape, Spread
 from rollyard.bench.simulation import Simulation
 from rollyard.bench.workload import Step, Task, Workload
-from rollyard.schedule import POLICIES, Mechanisms, Planner, Ticket
+from rollyard.schedule import Ticket
+from rollyard.schedule.choice import POLICIES
 from rollyard.schedule.costs import Costs
 from rollyard.schedule.lengths import Lengths
+from rollyard.schedule.planner import Mechanisms, Planner
 
 H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)
 SLOW = dataclasses.replace(H200, costs=Costs(*(3 * cost for cost in H200.costs)))

@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollyard.engines import Load
-from rollyard.schedule import POLICIES, Planner, Ticket
+from rollyard.schedule import Ticket
+from rollyard.schedule.choice import POLICIES
+from rollyard.schedule.planner import Planner
 
 ACTIONS = ["submit"] * 3 + ["progress"] * 3 + ["turn", "end", "fail", "withdraw", "join", "leave", "observe"]
 ROLES = ["both", "both", "prefill", "decode"]
@@ -38,7 +40,7 @@ def test_each_ticket_starts_once_where_it_may_and_nothing_is_left_behind(name, s
 
     def decide():
         for ticket in policy.decide(now):
-            assert ticket.replica in up and ROLES[ticket.replica] in ("both", ticket.stage)
+            assert ticket.replica in up and (ROLES[ticket.replica] == "prefill") == (ticket.stage == "prefill")
             waiting.remove(ticket)
             running.append(ticket)
 
@@ -77,6 +79,7 @@ def test_each_ticket_starts_once_where_it_may_and_nothing_is_left_behind(name, s
     for ticket in paused:
         policy.close(ticket.sample, False)
     join(0)
+    join(2)
     decide()
     while running:
         policy.close(finish(running, 0).sample, True)

@@ -46,9 +46,7 @@ async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, o
             context += (await episode.generate(max_tokens=step.generated)).token_ids
         ends.append(time.monotonic() - began)
 
-    yard = AsyncYard(engines, engine_options=options)
-    yard._policy = policy
-    async with yard:
+    async with AsyncYard(engines, engine_options=options, scheduler=policy) as yard:
         began = time.monotonic()
         batch = await yard.generate(
             rows, sampling=Sampling(max_tokens=workload.max_tokens, ignore_eos=True), agent=play

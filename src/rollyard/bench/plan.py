@@ -8,12 +8,21 @@ from rollyard.bench.replay import Recording
 from rollyard.bench.replica import Hardware
 from rollyard.bench.simulation import Simulation
 from rollyard.bench.workload import Outcome, Workload
-from rollyard.schedule import Planner
 from rollyard.schedule.costs import Costs
+from rollyard.schedule.planner import Planner
 
 
-def predict(workload: Workload, hardware: Hardware, replicas: int) -> Outcome:
-    return Simulation([hardware] * replicas, Planner()).run(workload)
+def predict(workload: Workload, hardware: Hardware, replicas: int, prefillers: int = 0) -> Outcome:
+    """Of the replicas, `prefillers` only compute contexts."""
+    pool = [hardware] * (replicas - prefillers) + [dataclasses.replace(hardware, role="prefill")] * prefillers
+    return Simulation(pool, Planner()).run(workload)
+
+
+def best_split(workload: Workload, hardware: Hardware, replicas: int) -> tuple[int, float] | None:
+    """The best number of prefill replicas and its seconds, among an eighth, a quarter and half of the pool."""
+    counts = sorted({max(replicas // share, 1) for share in (8, 4, 2)} - {replicas})
+    tries = [(count, predict(workload, hardware, replicas, count).seconds) for count in counts]
+    return min(tries, key=lambda attempt: attempt[1], default=None)
 
 
 def calibrate(recording: Recording) -> Hardware:

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from rollyard.engines.base import Role
 from rollyard.schedule.costs import Costs
 
 
@@ -22,6 +23,7 @@ class Hardware:
     max_requests: int = 1024
     block_tokens: int = 16  # a cache hit is a whole number of these
     reports: bool = True  # whether it has metrics
+    role: Role = "both"
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +40,7 @@ class Request:
     base: int | None = None  # while it decodes: the replica's step count, less `made`
     unfilled: int = 0
     prompt: int = 0
+    received: bool = False  # its KV comes from a prefill replica, until it is preempted
 
 
 class SimulatedReplica:
@@ -51,6 +54,7 @@ class SimulatedReplica:
         self.ends_at: float | None = None
         self._filling: Request | None = None
         self._filled: list[Request] = []
+        self.begun: list[Request] = []  # those that got their first token in the last run
         self._held: dict[Hashable, int] = {}  # how many running requests use each shared part
         self._idle: OrderedDict[Hashable, int] = OrderedDict()
         self._idle_tokens = self._decoding = self._contexts = self._run_steps = 0
@@ -114,7 +118,7 @@ class SimulatedReplica:
             self.used, self._decoding = self.used + 1, self._decoding + 1
             self._contexts += request.prompt + request.own_tokens + request.made
             heapq.heappush(self._finishes, (request.base + request.want, next(self._order), request))
-        self._filled.clear()
+        self.begun, self._filled = self._filled, []
         self._evict()
         done = []
         while self._next_finish() <= self.steps:
@@ -175,6 +179,7 @@ class SimulatedReplica:
         request.prompt, request.unfilled = context - parts[-1][1], context - hit
         if request.cached is None:
             request.cached, self.asked, self.hit = hit, self.asked + context, self.hit + hit
+            request.unfilled = 1 if request.received else request.unfilled
         self.used += needed
         self._evict()
         self.running[self.waiting.popleft()] = None

@@ -15,10 +15,12 @@ from rollyard.bench.workload import Outcome, Step, Task, Workload
 from rollyard.engines.base import Load
 from rollyard.job import default_concurrency
 from rollyard.schedule import Policy, Ticket
+from rollyard.schedule.split import Splitter, prefill_of
 from rollyard.types import Tokens
 
 METRICS_S = 2.0
 STREAM_STEPS = 16  # tokens are seen this late, as with a stream interval or a busy client
+TRANSFER_READS = 100  # a token's KV crosses a 400 Gb/s link in the time of this many reads from a GPU's memory
 
 
 @dataclass(slots=True, eq=False)
@@ -45,8 +47,11 @@ class Simulation:
         self._aborts: list[list[Request]] = [[] for _ in pool]
         self._flying: dict[Ticket, Request] = {}
         self._deciding = self._reviewing = False
+        self._splitter, self._prefillers = Splitter(), sum(hardware.role == "prefill" for hardware in pool)
+        self._firsts: dict[Ticket, Ticket] = {}  # for each first leg, its request
+        self._followers: dict[Ticket, list[Ticket]] = {}
         for index, hardware in enumerate(pool):
-            policy.join(index, hardware.kv_tokens if hardware.reports else None)
+            policy.join(index, hardware.kv_tokens if hardware.reports else None, hardware.role)
         for _ in range(others):
             self._add_other()
 
@@ -126,18 +131,49 @@ class Simulation:
 
     def _decide(self) -> None:
         self._deciding = False
-        woken: dict[int, None] = {}
-        for ticket in self._tell(self._policy.decide, self.now):
-            sample, task = ticket.sample, ticket.sample.task
-            shared = [(("stem", task.stem), task.stem_tokens), (sample.group, task.prompt_tokens - task.stem_tokens)]
-            request = self._flying[ticket] = Request(shared, (sample, sample.group), sample.tokens, sample.left, ticket)
-            self.replicas[ticket.replica].waiting.append(request)
-            self._requests, woken[ticket.replica] = self._requests + 1, None
-        for index in woken:
-            self._wake(index)
+        self._start(self._tell(self._policy.decide, self.now))
         if not self._reviewing and (wait_s := self._policy.review_s) is not None:
             self._reviewing = True
             self._at(self.now + wait_s, self._review)
+
+    def _start(self, tickets: list[Ticket]) -> None:
+        self._send([ticket for ticket in tickets if not (self._prefillers and self._must_wait(ticket))])
+
+    def _must_wait(self, ticket: Ticket) -> bool:
+        """For a prefill replica, or for a sibling that waits for one."""
+        if ticket.stage == "prefill":
+            return False
+        if leader := self._splitter.leader(ticket):
+            self._followers.setdefault(leader, []).append(ticket)
+        elif self._splitter.decide(ticket, self._prefillers):
+            self._firsts[first := prefill_of(ticket)] = ticket
+            self._tell(self._policy.submit, self.now, first)
+            self._decide_soon()
+        return bool(leader) or ticket.split
+
+    def _send(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            sample: Any = self._firsts.get(ticket, ticket).sample
+            task, want = sample.task, 1 if ticket.stage == "prefill" else sample.left
+            shared = [(("stem", task.stem), task.stem_tokens), (sample.group, task.prompt_tokens - task.stem_tokens)]
+            request = Request(shared, (sample, sample.group), sample.tokens, want, ticket, received=ticket.split)
+            self._flying[ticket] = request
+            self.replicas[ticket.replica or 0].waiting.append(request)
+        self._requests += len(tickets)
+        for index in dict.fromkeys(ticket.replica or 0 for ticket in tickets):
+            self._wake(index)
+
+    def _hand_over(self, first: Ticket) -> None:
+        self._tell(self._policy.close, first.sample, False)
+        ticket = self._firsts.pop(first)
+        tokens = len(ticket.prompt) + ticket.response_tokens - ticket.cached_tokens
+        read_s = self.replicas[first.replica or 0].hardware.costs.read_s
+        self._at(self.now + tokens * read_s * TRANSFER_READS, self._send, [ticket])
+
+    def _arrived(self, ticket: Ticket) -> None:
+        self._splitter.arrived(ticket)
+        if ticket in self._followers:
+            self._at(self.now, self._start, self._followers.pop(ticket))
 
     def _wake(self, index: int) -> None:
         replica = self.replicas[index]
@@ -155,6 +191,9 @@ class Simulation:
                 replica.drop(request)
                 done.append(request)
         self._aborts[index].clear()
+        for request in replica.begun + done if self._prefillers else ():
+            if request.owner:
+                self._arrived(request.owner)
         for request in done:
             self._finished(request) if request.owner else self._add_other()
         self._wake(index)
@@ -164,7 +203,14 @@ class Simulation:
         del self._flying[ticket]
         ticket.made = request.made
         self._tell(self._policy.finish, self.now, ticket, request.cached)
-        sample.tokens, sample.left = sample.tokens + request.made, sample.left - request.made
+        if ticket.stage == "prefill":
+            self._hand_over(ticket)
+        else:
+            self._go_on(sample, request.made)
+        self._decide_soon()
+
+    def _go_on(self, sample: _Sample, made: int) -> None:
+        sample.tokens, sample.left = sample.tokens + made, sample.left - made
         if sample.left:
             self._submit(sample)
         elif sample.turn + 1 < len(sample.steps):
@@ -175,7 +221,6 @@ class Simulation:
             self._open -= 1
             self._ends.append(self.now)
             self._feed()
-        self._decide_soon()
 
     def _add_other(self) -> None:
         serial = next(self._order)
@@ -198,6 +243,7 @@ class Simulation:
                         Load(running=len(replica.running), waiting=len(replica.waiting), kv_used=used),
                     )
         for ticket in self._tell(self._policy.review, self.now):
-            self._aborts[ticket.replica].append(self._flying[ticket])
-            self._wake(ticket.replica)
+            if ticket in self._flying:  # one that waits for its KV goes on where it is
+                self._aborts[ticket.replica].append(self._flying[ticket])
+                self._wake(ticket.replica)
         self._decide_soon()

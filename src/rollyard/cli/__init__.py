@@ -12,6 +12,7 @@ from rollyard.cli.bench import bench
 from rollyard.cli.doctor import doctor
 from rollyard.cli.plan import plan
 from rollyard.cli.run import run
+from rollyard.cli.serve import serve
 from rollyard.cli.show import show
 from rollyard.errors import RollyardError, Stopped
 
@@ -22,7 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, show, doctor, bench, plan):
+for command in (run, show, doctor, bench, plan, serve):
     app.command()(command)
 
 

@@ -54,7 +54,7 @@ def bench(
     from rollyard.bench.live import run_live
     from rollyard.bench.plan import calibrate
     from rollyard.bench.simulation import Simulation
-    from rollyard.schedule import POLICIES
+    from rollyard.schedule.choice import POLICIES
 
     names = [name.lower().replace("_", "-") for name in policy or POLICIES]
     if unknown := set(names) - set(POLICIES):

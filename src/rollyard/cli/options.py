@@ -10,7 +10,15 @@ import typer
 from rollyard.errors import InputError
 
 Engines = Annotated[
-    list[str] | None, typer.Option("--engine", metavar="URL", help="A vLLM or SGLang server. Repeat it for a pool.")
+    list[str] | None,
+    typer.Option("--engine", metavar="URL", help="A vLLM or SGLang server, or prefill=URL. Repeat it for a pool."),
+]
+Scheduler = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME",
+        help="rollyard, a simple policy, FILE.py:CLASS, llmd-picker://HOST:PORT or llmd-serving://HOST:PORT.",
+    ),
 ]
 Model = Annotated[
     str | None,

@@ -26,12 +26,13 @@ def plan(
     memory_share: options.MemoryShare = 0.9,
     prompts: options.Prompts = None,
     n: options.Samples = 8,
+    split: Annotated[bool, typer.Option("--split", help="Also try some of each pool as prefill replicas.")] = False,
     json: options.Json = None,
 ) -> None:
     """Predict how long a batch takes on pools of several sizes, from an earlier run or from a model and a GPU."""
     from rollyard.bench.choose import choose_workload
     from rollyard.bench.hardware import hardware_for
-    from rollyard.bench.plan import calibrate, predict
+    from rollyard.bench.plan import best_split, calibrate, predict
     from rollyard.bench.present import table
     from rollyard.bench.replay import read_recording
 
@@ -56,5 +57,11 @@ def plan(
     rows = [(size, f"{s:.1f}", f"{first / s:.2f}", f"{size * s:,.0f}") for size, s in seconds.items()]
     print(table(("replicas", "seconds", "speed-up", "replica-seconds"), rows))
     predictions = [{"replicas": size, "seconds": s} for size, s in seconds.items()]
+    for prediction in predictions if split else ():
+        size = int(prediction["replicas"])
+        if found := best_split(batch, hardware, size):
+            prediction |= {"prefill_replicas": found[0], "split_seconds": found[1]}
+            verdict = "helps" if found[1] < 0.98 * seconds[size] else "does not help"
+            print(f"on {size} replicas, splitting {verdict}: at best {found[1]:.1f} s, with {found[0]} for prefill")
     facts = hardware.costs._asdict() | {"kv_tokens": hardware.kv_tokens}
     options.write_json(json, {"workload": batch.name, "modelled": True, "replica": facts, "predictions": predictions})

@@ -72,6 +72,7 @@ def run(
     backend: options.Backend = None,
     dtype: Annotated[str | None, Option(help="Of a model that runs here; float32 on a CPU unless given.")] = None,
     engine_option: options.EngineOptions = None,
+    scheduler: options.Scheduler = "rollyard",
     concurrency: Annotated[
         int | None, Option(metavar="SAMPLES", help="Open at once: 512 for each replica, and at least 4,096.")
     ] = None,
@@ -138,6 +139,7 @@ def run(
         pool_wait_s=pool_wait,
         probe=probe,
         sandbox=sandbox,
+        scheduler=scheduler,
     )
     job = FileRun(
         prompts, out, "resume" if resume else "overwrite" if overwrite else "new", call, seed is not None, dtype

@@ -3,9 +3,9 @@
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from rollyard.engines.control import Control
 from rollyard.errors import RollyardError
 from rollyard.seeds import mix
 from rollyard.types import NO_TOKENS, Image, Sampling, Tokens
+
+Role = Literal["both", "prefill", "decode"]
 
 
 class Refused(RollyardError):
@@ -40,6 +42,7 @@ class Request:
     response: Tokens = field(default_factory=NO_TOKENS.view)  # what has followed the prompt so far
     cache_salt: str | None = None  # requests with different salts share no cache
     images: Sequence[Image] = ()  # placed within the prompt and the response together
+    handoff: dict[str, Any] | None = None  # from a prefill replica, which has computed its context
 
     @property
     def seed(self) -> int:
@@ -108,6 +111,8 @@ class Info:
     cached_remedy: str = "this engine does not count them"
     takes_images: bool = False
     images_remedy: str = "use an engine and a model that do"
+    role: Role | None = None
+    needs_prefill: bool = False  # it computes no context itself
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -125,6 +130,7 @@ class Engine(ABC):
     """One replica. A plug-in is built as `Class(target, **options)`, where the target is a model or a URL."""
 
     control: Control | None = None  # set by `start`, if its weights can be changed
+    role: Role = "both"  # as the user has given it
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -144,6 +150,13 @@ class Engine(ABC):
     @abstractmethod
     async def abort(self, request_id: str) -> None:
         """Make that `generate` return soon, with its tokens and the finish `abort`. An unknown id is no error."""
+
+    async def prefill(self, request: Request, out: Output, hand_over: Callable[[dict[str, Any]], None]) -> None:
+        """Compute the context for another replica, and end as `generate` does. The tokens in `out` are dropped.
+
+        It calls `hand_over` with that replica's `Request.handoff` as soon as that request may be sent, if ever.
+        """
+        raise Refused("cannot compute a context for another replica")
 
     def poll(self) -> None:  # noqa: B027
         """Bring every open request's `Output` up to date, if this engine lets tokens wait."""

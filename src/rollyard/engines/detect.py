@@ -1,5 +1,8 @@
 """A URL whose program is not known yet. It is found out at each start, as a server may come up late, or change."""
 
+from collections.abc import Callable
+from typing import Any
+
 from rollyard.engines.base import Engine, Info, Load, Output, Request
 from rollyard.engines.http import Connection, HttpEngine
 from rollyard.engines.sglang_control import model_info
@@ -21,24 +24,27 @@ class Server(Engine):
         super().__init__(self._connection.name)
         self._sglang = SglangServer(self._connection, seeds=seeds, experts_per_token=experts_per_token)
         self._vllm = VllmServer(self._connection, seeds=seeds)
-        self._adapter: HttpEngine = self._vllm
+        self.adapter: HttpEngine = self._vllm
 
     async def start(self) -> Info:
-        self._adapter = self._sglang if await model_info(self._connection) else self._vllm
-        self.control = self._adapter.control
-        return await self._adapter.start()
+        self.adapter = self._sglang if await model_info(self._connection) else self._vllm
+        self.control = self.adapter.control
+        return await self.adapter.start()
 
     async def generate(self, request: Request, out: Output) -> None:
-        await self._adapter.generate(request, out)
+        await self.adapter.generate(request, out)
+
+    async def prefill(self, request: Request, out: Output, hand_over: Callable[[dict[str, Any]], None]) -> None:
+        await self.adapter.prefill(request, out, hand_over)
 
     async def abort(self, request_id: str) -> None:
-        await self._adapter.abort(request_id)
+        await self.adapter.abort(request_id)
 
     def poll(self) -> None:
         self._connection.poll()
 
     async def load(self) -> Load:
-        return await self._adapter.load()
+        return await self.adapter.load()
 
     async def close(self) -> None:
         await self._connection.close()

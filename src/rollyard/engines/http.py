@@ -5,13 +5,14 @@ tick and at its end, which costs a fraction of the CPU and delays no finished re
 """
 
 import asyncio
+import copy
 import io
 import itertools
 import os
 import re
 import socket
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import aiohttp
@@ -148,11 +149,16 @@ class Connection:
         return self._session
 
     async def call(
-        self, route: str, body: Any = None, timeout_s: float | None = CONTROL_TIMEOUT_S, admin: bool = False
+        self,
+        route: str,
+        body: Any = None,
+        timeout_s: float | None = CONTROL_TIMEOUT_S,
+        admin: bool = False,
+        headers: dict[str, str] | None = None,
     ) -> bytes:
         """A control call: a GET, or a POST of `body`."""
         method, data = ("GET", None) if body is None else ("POST", _encode(body))
-        key = {"Authorization": f"Bearer {self._admin_key}"} if admin and self._admin_key else None
+        key = {"Authorization": f"Bearer {self._admin_key}"} if admin and self._admin_key else headers
         try:
             async with (
                 asyncio.timeout(timeout_s),
@@ -192,10 +198,12 @@ class Connection:
                 found.setdefault(name, []).append((labels, float(value)))
         return found
 
-    async def stream(self, route: str, body: Any, parse: Callable[[list[bytes]], None]) -> None:
+    async def stream(
+        self, route: str, body: Any, parse: Callable[[list[bytes]], None], headers: dict[str, str] | None = None
+    ) -> None:
         url = self._routes.get(route) or self._routes.setdefault(route, URL(self.url + route))
         try:
-            response = await self._http.post(url, data=_encode(body))
+            response = await self._http.post(url, data=_encode(body), headers=headers)
         except aiohttp.ClientConnectorError as error:
             raise Unavailable(f"cannot be reached ({error})") from error
         except (aiohttp.ClientError, OSError) as error:
@@ -247,6 +255,15 @@ class HttpEngine(Engine):
         super().__init__(self.connection.name)
         self._prompt, self._prompt_json = NO_TOKENS, b"[]"
         self._open: dict[str, asyncio.Timeout] = {}
+        self._behind: Sequence[HttpEngine] = ()
+
+    def through(
+        self, connection: Connection, behind: Sequence["HttpEngine"], earlier: "HttpEngine | None"
+    ) -> "HttpEngine":
+        """One like it for a gateway to these replicas, which takes over the open requests of an earlier such one."""
+        twin = copy.copy(self)
+        twin.connection, twin._behind, twin._open = connection, behind, earlier._open if earlier else {}
+        return twin
 
     @abstractmethod
     async def _stream(self, request: Request, out: Output) -> None: ...
@@ -282,7 +299,7 @@ class HttpEngine(Engine):
         grace_s = 2.0
         if request_id in self._open:
             try:
-                await self._ask_to_abort(request_id)
+                await asyncio.gather(*(engine._ask_to_abort(request_id) for engine in self._behind or [self]))
             except RollyardError:
                 grace_s = 0.0
         if (limit := self._open.get(request_id)) and limit.when() is None:

@@ -55,6 +55,11 @@ def _server(url: str, backend: str | None, options: Mapping[str, Any]) -> Engine
         raise InputError(f"an engine is a URL or a rollyard.engines.Engine, not {url!r}")
     if backend == "local":
         raise InputError("the local back end runs in this process, and takes no --engine")
+    role, _, rest = url.partition("=")
+    if role in ("prefill", "decode"):
+        engine = _server(rest, backend, options)
+        engine.role = "prefill" if role == "prefill" else "decode"
+        return engine
     scheme, marked, _ = url.partition("://")
     if marked and backend is None and scheme.lower() not in ("http", "https"):
         backend = scheme

@@ -2,11 +2,14 @@
 
 import asyncio
 import re
+import secrets
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from rollyard.engines.base import Finding, Info, Load, Output, Request, Unavailable
-from rollyard.engines.http import Connection, HttpEngine, total
+from rollyard.engines.http import Connection, HttpEngine, error_for, total
 from rollyard.engines.sglang_control import SglangRoutes, model_info
 from rollyard.engines.sglang_wire import Chunk, Dialect
 from rollyard.errors import RollyardError
@@ -51,6 +54,8 @@ class SglangServer(HttpEngine):
             self._experts_per_token = await asyncio.to_thread(_experts_per_token, model["model_path"])
         dialect.experts_per_token, self._dialect = self._experts_per_token, dialect
         info = dialect.info()
+        if (role := server.get("disaggregation_mode")) in ("prefill", "decode"):
+            info.role, info.needs_prefill = role, role == "decode"
         if server.get("incremental_streaming_output") is False:
             text = "repeats all earlier tokens in each event; start it with --incremental-streaming-output"
             info.findings.append(Finding("warning", text))
@@ -80,7 +85,31 @@ class SglangServer(HttpEngine):
             for chunk in [last] if last.first == 0 else map(_decoder.decode, events):
                 dialect.read(chunk, request, out)
 
-        await self.connection.stream("/generate", dialect.body(request) | {"input_ids": self._context(request)}, read)
+        await self.connection.stream("/generate", self._body(request) | (request.handoff or {}), read)
+
+    async def prefill(self, request: Request, out: Output, hand_over: Callable[[dict[str, Any]], None]) -> None:
+        """Both replicas get the same request at once, and meet in a room on this one's bootstrap port."""
+        host, port = self.connection.host or "", self._routes.server.get("disaggregation_bootstrap_port") or 8998
+        meeting = {"bootstrap_host": f"[{host}]" if ":" in host else host, "bootstrap_port": port}
+        meeting["bootstrap_room"] = 1 + secrets.randbelow(2**63 - 1)  # 0 stands for none
+
+        def read(events: list[bytes]) -> None:
+            for chunk in map(_decoder.decode, events):
+                ended, out.cached_tokens = chunk.meta_info.finish_reason, chunk.meta_info.cached_tokens
+                if chunk.error:
+                    raise error_for(chunk.error.code or 400, f"reported an error: {chunk.error.message}")
+                if ended and ended.type == "abort":
+                    raise error_for(ended.status_code, f"ended the request: {ended.message or ended.type}")
+                if ended:
+                    out.add([0], [0.0])  # a sign of life; the token itself comes with the other's reply
+                    out.finish = "length"
+
+        body = self._body(request) | meeting
+        hand_over(meeting)
+        await self.connection.stream("/generate", body, read)
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        return self._dialect.body(request) | {"input_ids": self._context(request)}
 
     async def _ask_to_abort(self, request_id: str) -> None:
         await self.connection.call("/abort_request", {"rid": request_id}, admin=True)

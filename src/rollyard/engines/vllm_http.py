@@ -4,7 +4,7 @@ import asyncio
 import base64
 import io
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -20,6 +20,9 @@ from rollyard.engines.wire import StreamError, WeightSpan, check_expansion
 TOKEN_ROUTE, TEXT_ROUTE = "/inference/v1/generate", "/v1/completions"
 _IMAGES_REMEDY = "start it with --enable-scale-out"
 _USAGE = {"include_usage": True}
+_FOR_A_DECODER = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
+    ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
+)
 
 
 class _Chosen(msgspec.Struct, gc=False):
@@ -164,7 +167,31 @@ class VllmServer(HttpEngine):
             self._params.close(request)
 
     def _send(self, route: str, request: Request, params: dict[str, Any], out: Output) -> Awaitable[None]:
-        body = {"model": self._model, "request_id": request.id, "stream": True, "stream_options": _USAGE}
+        body, headers = self._body(route, request, params) | {"stream": True, "stream_options": _USAGE}, None
+        if request.handoff:
+            body, headers = body | request.handoff, {"X-Request-Id": request.id}
+        return self.connection.stream(route, body, lambda events: _read(events, request, out), headers)
+
+    async def prefill(self, request: Request, out: Output, hand_over: Callable[[dict[str, Any]], None]) -> None:
+        """The replica keeps the blocks until the other has read them, or their lease ends."""
+        params = self._params.open(request) | {"max_tokens": 1, "seed": None}
+        self._params.close(request)
+        body = self._body(self._route, request, params) | {"stream": False, "kv_transfer_params": _FOR_A_DECODER}
+        reply = await self.connection.call(self._route, body, None, headers={"X-Request-Id": request.id})
+        try:
+            _read([reply], request, out)
+            transfer = msgspec.json.decode(reply).get("kv_transfer_params")
+        except (msgspec.DecodeError, ValueError) as error:
+            raise Failed(f"sent a reply that cannot be read: {error}") from error
+        if transfer:
+            hand_over({"kv_transfer_params": transfer})
+        elif out.finish != "abort":
+            raise Failed(
+                "kept no KV for another replica: start it with a --kv-transfer-config that names NixlConnector"
+            )
+
+    def _body(self, route: str, request: Request, params: dict[str, Any]) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self._model, "request_id": request.id}
         if request.cache_salt:
             body["cache_salt"] = request.cache_salt
         if route == TOKEN_ROUTE:
@@ -177,7 +204,7 @@ class VllmServer(HttpEngine):
             raise Refused(f"takes no images: {_IMAGES_REMEDY}")
         else:
             body |= {"prompt": self._context(request), "return_token_ids": True, "add_special_tokens": False, **params}
-        return self.connection.stream(route, body, lambda events: _read(events, request, out))
+        return body
 
     async def _ask_to_abort(self, request_id: str) -> None:
         """All that are aborted in one turn of the loop go in one call."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rollyard.engines.base import Engine, Finding, Info
 from rollyard.fleet import probes
+from rollyard.fleet.replica import Replica
 from rollyard.types import Sampling
 
 Started = tuple[Engine, Info]
@@ -38,6 +39,16 @@ async def check_models(pool: Sequence[Started], probe: bool) -> list[Finding | N
                 text = f"answers greedy probes differently from {pool[known[0][0]][0].name}, so their weights differ"
                 found[index] = Finding("error", text)
     return found
+
+
+def lacks_partner(replica: Replica, pool: Sequence[Replica]) -> Finding | None:
+    """A replica that has not answered yet may be the partner."""
+    roles = {other.role for other in pool}
+    if replica.role == "prefill" and roles == {"prefill"}:
+        return Finding("error", "only computes prompts, and the pool has no replica that decodes")
+    if replica.info and replica.info.needs_prefill and "prefill" not in roles and all(other.info for other in pool):
+        return Finding("error", "only decodes, and the pool has no prefill replica")
+    return None
 
 
 def reshapes(sampling: Sampling) -> bool:

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Hashable
 
+from rollyard.engines.base import Role
 from rollyard.fleet.replica import Leg, Replica
 from rollyard.schedule import Policy, Ticket
 
@@ -14,6 +16,10 @@ class Dispatcher:
         self._running: dict[Ticket, tuple[Replica, Leg]] = {}
         self._aborts: set[asyncio.Task[None]] = set()
         self._deciding = self._reviewing = False
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def submit(self, ticket: Ticket) -> asyncio.Future[str | None]:
         """Resolves once the ticket has a replica, or to the reason why it never will. `finish` must follow."""
@@ -31,7 +37,7 @@ class Dispatcher:
         self._policy.finish(time.monotonic(), ticket, cached_tokens)
         self._decide_soon()
 
-    def close(self, sample: int, complete: bool) -> None:
+    def close(self, sample: Hashable, complete: bool) -> None:
         self._policy.close(sample, complete)
         self._decide_soon()
 
@@ -40,11 +46,12 @@ class Dispatcher:
             if not future.done():
                 future.set_result(reason)
 
-    def changed(self, replica: Replica) -> None:
-        if replica.up:
-            self._policy.join(replica.index, replica.info.kv_tokens if replica.info else None)
-        else:
-            self._policy.leave(replica.index)
+    def join(self, replica: int, kv_tokens: int | None, role: Role) -> None:
+        self._policy.join(replica, kv_tokens, role)
+        self._decide_soon()
+
+    def leave(self, replica: int) -> None:
+        self._policy.leave(replica)
         self._decide_soon()
 
     def paused(self, replica: Replica) -> None:

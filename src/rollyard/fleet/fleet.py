@@ -12,19 +12,21 @@ import msgspec
 import numpy as np
 
 from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unavailable
-from rollyard.errors import RollyardError, describe
+from rollyard.errors import RollyardError, Stopped
+from rollyard.fleet.delegation import Delegation, Route
 from rollyard.fleet.dispatcher import Dispatcher
 from rollyard.fleet.health import Patience
 from rollyard.fleet.orders import Order, Reply
-from rollyard.fleet.pool import Pool
+from rollyard.fleet.pairs import Elsewhere, Pair, Pairs
+from rollyard.fleet.pool import Legacy, Pool
 from rollyard.fleet.replica import Leg, Replica
 from rollyard.fleet.underway import Underway
 from rollyard.fleet.updates import Updates
 from rollyard.schedule import Policy, Ticket
+from rollyard.schedule.choice import Llmd
 from rollyard.types import Event, Sampling, keyed
 
 ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
-FAILURES_TO_GO_DOWN = 3
 UPDATE_GRACE_S = 30.0
 
 
@@ -34,14 +36,16 @@ class _Turn:
     reply: Reply
     request: tuple[Leg, Event] | None = None  # whose tokens are not in the reply yet
     cached_tokens: int | None = None  # of the present ticket's first request
+    route: Route | None = None  # if llm-d has chosen it
 
 
 class Fleet:
     def __init__(self, engines: Sequence[Engine], policy: Policy, patience: Patience, probe: bool) -> None:
         self._dispatcher = dispatcher = Dispatcher(policy)
-        self.pool = Pool(engines, patience, probe, dispatcher.changed, policy.observe, dispatcher.release)
+        self.pool = Pool(engines, patience, probe, self._changed, policy.observe, dispatcher.release)
         self.policy = policy
-        self._underway = Underway()
+        self._underway, self._pairs = Underway(), Pairs(self.pool, dispatcher)
+        self._delegation: Delegation | None = None
         self.updates = Updates(self.pool, self._underway, patience, dispatcher.paused)
         self._turns: dict[int, _Turn] = {}
         self._halted: str | None = None
@@ -51,7 +55,7 @@ class Fleet:
 
     @property
     def tokens(self) -> int:
-        return sum(replica.tokens for replica in self.pool.replicas)
+        return sum(replica.tokens for replica in self.pool.outlets)
 
     @property
     def context_tokens(self) -> int | None:
@@ -62,8 +66,19 @@ class Fleet:
         return len(self.pool.replicas)
 
     @property
+    def has_waiting(self) -> bool:
+        return self._dispatcher.has_waiting
+
+    @property
     def is_idle(self) -> bool:
         return not (self._turns or self._underway or self.pool.asleep or self.pool.changing.locked())
+
+    async def start(self, llmd: Llmd | None, api_key: str | None, legacy: Legacy | None = None) -> None:
+        """With a legacy, it takes the place of a fleet in another process. `close` must follow, even if it fails."""
+        await (self.pool.take_over(legacy) if legacy else self.pool.start())
+        if llmd:
+            self._delegation = Delegation(llmd, self.pool, api_key)
+            await self._delegation.start()
 
     async def vet(self, sampling: Sampling) -> None:
         await self.pool.vet(sampling)
@@ -78,20 +93,22 @@ class Fleet:
         self.halt("the yard was closed")
         with contextlib.suppress(TimeoutError):  # an update that is broken off would leave the engines paused
             await asyncio.wait_for(self.pool.changing.acquire(), UPDATE_GRACE_S)
+        if self._delegation:
+            await self._delegation.close()
         await self.pool.close()
 
     def halt(self, reason: str) -> None:
         """End every order, now and from now on, with the tokens that it has."""
         self._halted = reason
         self._dispatcher.release(reason)
-        for replica in self.pool.replicas:
+        for replica in self.pool.outlets:
             replica.cut_all()
             replica.gate.set()
         self._underway.end_drain()
 
     async def peek(self, samples: Sequence[int]) -> dict[int, Reply]:
         """The open turns of these samples, as far as they have come. They go on."""
-        for replica in self.pool.replicas:
+        for replica in self.pool.outlets:
             replica.engine.poll()
         found = {}
         for sample in samples:
@@ -129,17 +146,11 @@ class Fleet:
             ticket = Ticket(
                 order.sample, order.group, prompt, *sizes, order.last, order.deadline, movable=movable, avoid=avoid
             )
-            placed = self._dispatcher.submit(ticket)
             try:
-                reply.error = self._halted or await placed or self._halted
-                if reply.error:
-                    return reply
-                assert ticket.replica is not None
-                replica = self.pool.replicas[ticket.replica]
-                fault = await self._stint(replica, ticket, turn, queued)
-            finally:
-                ticket.made = len(reply) - before
-                self._dispatcher.finish(ticket, turn.cached_tokens)
+                replica, fault = await self._attempt(turn, ticket, queued)
+            except Stopped as reason:
+                reply.error = str(reason)
+                return reply
             if fault is None and reply.finish == "halted":
                 avoid = None
                 continue
@@ -157,6 +168,39 @@ class Fleet:
         reply.finish = "length"
         return reply
 
+    async def _attempt(self, turn: _Turn, ticket: Ticket, queued: float) -> tuple[Replica, RollyardError | None]:
+        """Find the ticket a replica, and run it there. It raises `Stopped` if there will be none."""
+        before, delegation = len(turn.reply), None if self._halted else self._delegation
+        route = turn.route = await delegation.route(turn.order, turn.reply) if delegation else None
+        if route:
+            self._dispatcher.close(ticket.sample, False)
+            fault: RollyardError | None = Failed("was cancelled")
+            try:
+                fault = await self._stint(replica := route.replica, ticket, turn, queued)
+            finally:
+                route.report(fault is None, len(turn.reply) - before, turn.cached_tokens)
+        else:
+            placed = self._dispatcher.submit(ticket)
+            try:
+                if reason := self._halted or await placed or self._halted:
+                    raise Stopped(reason)
+                assert ticket.replica is not None
+                fault = await self._stint(replica := self.pool.replicas[ticket.replica], ticket, turn, queued)
+            finally:
+                ticket.made = len(turn.reply) - before
+                self._dispatcher.finish(ticket, turn.cached_tokens)
+        if isinstance(fault, Stopped):
+            raise fault
+        return replica, fault
+
+    def _changed(self, replica: Replica) -> None:
+        if self._delegation:
+            self._delegation.changed(replica)
+        if replica is not self.pool.front and replica.up:
+            self._dispatcher.join(replica.index, replica.info.kv_tokens if replica.info else None, replica.role)
+        elif replica is not self.pool.front:
+            self._dispatcher.leave(replica.index)
+
     def close_sample(self, sample: int, complete: bool) -> None:
         """It will give no more orders."""
         self._underway.remove(sample)
@@ -167,18 +211,22 @@ class Fleet:
         order, reply, before = turn.order, turn.reply, len(turn.reply)
         while True:
             leg = Leg(next(self._ids), Output(), asyncio.timeout(None), len(reply) - before)
-            self._dispatcher.watch(ticket, replica, leg)
+            leg.anonymous = replica is self.pool.front
+            if not turn.route:
+                self._dispatcher.watch(ticket, replica, leg)
             admitted = await self.pool.admit(replica)
             if not admitted or leg.recalled or self._halted or self._underway.must_wait(order.sample):
                 return None
-            fault = await self._request(replica, turn, leg, queued)
+            fault = await self._request(replica, ticket, turn, leg, queued)
             if fault or leg.recalled or not leg.interrupted or reply.finish != "halted":
                 return fault
-            if len(reply) >= order.max_tokens:
+            if len(reply) >= order.max_tokens or leg.anonymous:  # by then the gateway may not be the way to go
                 return None
             queued = time.time()
 
-    async def _request(self, replica: Replica, turn: _Turn, leg: Leg, queued: float) -> RollyardError | None:
+    async def _request(
+        self, replica: Replica, ticket: Ticket, turn: _Turn, leg: Leg, queued: float
+    ) -> RollyardError | None:
         """Add one request's tokens to the reply. Returns what broke it off, unless we did."""
         order, reply, out, versions = turn.order, turn.reply, leg.out, self.pool.versions
         response = order.response
@@ -192,14 +240,14 @@ class Fleet:
         event = Event("request", replica.name, queued, time.time(), 0.0, context, 0, None, "saved")
         turn.request = leg, event
         try:
-            fault = await self._run(replica, request, leg)
+            fault = await replica.run(leg, self._send(replica, ticket, turn, request, leg))
         finally:
             turn.request = None
         had = len(reply)
         if len(out.tokens) > left:
             fault = Failed(f"sent {len(out.tokens)} tokens when {left} were asked for")
         elif not self._add(reply, leg, len(out.tokens)):
-            fault = Unavailable(f"sampled with the weights {out.versions[-1][1]!r}, so it has restarted")
+            fault = _doubt(out, fault)
         elif out.versions and out.tokens and not versions.managed:
             replica.weights = out.versions[-1][1]
         if first and len(reply) == had:
@@ -207,12 +255,8 @@ class Fleet:
         if not leg.earlier:
             turn.cached_tokens = out.cached_tokens
         ours = leg.recalled or leg.interrupted
-        if isinstance(fault, Unavailable):
-            self.pool.take_down(replica, str(fault))
-        elif isinstance(fault, Failed) and not self._halted:
-            replica.failures, replica.doubted = replica.failures + 1, True
-            if replica.failures >= FAILURES_TO_GO_DOWN:
-                self.pool.take_down(replica, str(fault))
+        if fault and not (isinstance(fault, Elsewhere) or self._halted):
+            self.pool.blame(replica, fault)
         elif fault is None and out.finish == "abort" and not ours:
             fault, replica.doubted = Failed("aborted the request"), True
         broken = "refused" if isinstance(fault, Refused) else "broken"
@@ -230,28 +274,14 @@ class Fleet:
         reply.finish = "stop" if out.finish == "stop" else "length"
         return None
 
-    async def _run(self, replica: Replica, request: Request, leg: Leg) -> RollyardError | None:
+    async def _send(self, replica: Replica, ticket: Ticket, turn: _Turn, request: Request, leg: Leg) -> None:
         if request.images and not (replica.info and replica.info.takes_images):
-            return Refused(f"takes no images: {(replica.info or self.pool.info).images_remedy}")
-        if not replica.legs:
-            replica.listen(time.monotonic())
-            replica.pulse.idle(time.monotonic())
-        out = leg.out
-        try:
-            async with leg.limit:
-                replica.legs.add(leg)
-                await replica.engine.generate(request, out)
-        except (Refused, Unavailable, Failed) as error:
-            return error
-        except Exception as error:
-            if leg.interrupted and leg.limit.expired():
-                out.finish = out.finish or "abort"
-            elif out.finish not in ("stop", "length"):
-                return Failed("stalled" if leg.limit.expired() else f"failed with {describe(error)}")
-        finally:
-            replica.legs.discard(leg)
-            replica.count(leg)
-        return None if out.finish else Failed("ended the request without saying why")
+            raise Refused(f"takes no images: {(replica.info or self.pool.info).images_remedy}")
+        if (self.pool.prefillers or (replica.info and replica.info.needs_prefill)) and not leg.anonymous:
+            prefiller = turn.route.prefiller if turn.route else None
+            await self._pairs.generate(Pair(replica, ticket, request, leg, turn.reply.events, prefiller))
+        else:
+            await replica.engine.generate(request, leg.out)
 
     def _add_open(self, reply: Reply, order: Order, leg: Leg, event: Event) -> None:
         count = min(len(leg.out.tokens), order.max_tokens - len(reply))
@@ -266,8 +296,19 @@ class Fleet:
 
     def _add(self, reply: Reply, leg: Leg, count: int) -> bool:
         """The request's first tokens, unless they are from weights that the pool should not have had."""
+        if leg.anonymous and self.pool.versions.managed and leg.out.tokens and not leg.out.versions:
+            return False
         if (versions := self.pool.versions.of(leg.out, leg.marks)) is not None:
             reply.tokens += leg.out.tokens[:count].tobytes()
             reply.logprobs += leg.out.logprobs[:count].tobytes()
             reply.versions += versions[: 4 * count]
         return versions is not None
+
+
+def _doubt(out: Output, fault: RollyardError | None) -> RollyardError:
+    """Why a request's tokens cannot be kept."""
+    if out.versions:
+        return Unavailable(f"sampled with the weights {out.versions[-1][1]!r}, so it has restarted")
+    if out.finish in ("stop", "length"):
+        return Refused("does not name the weights of its tokens: start vLLM with --enable-scale-out")
+    return fault or Failed("broke off without naming the weights of its tokens")

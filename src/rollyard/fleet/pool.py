@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rollyard.engines.base import Engine, Finding, Info, Load
+from rollyard.engines.base import Engine, Failed, Finding, Info, Load, Unavailable
 from rollyard.errors import RollyardError, SetupError
 from rollyard.fleet import checks, probes, refit
 from rollyard.fleet.health import Patience, Pulse
@@ -19,6 +19,7 @@ WATCH_S = 0.25
 WATCH_S_PER_REQUEST = 2e-4
 LOAD_S = 2.0
 TIMELINE_ENTRIES = 4096
+FAILURES_TO_GO_DOWN = 3
 _INHERITED = ("up", "release", "loaded", "tainted", "raw_logprobs")
 
 
@@ -45,6 +46,8 @@ class Pool:
         self._patience, self._probe, self._changed, self._lost = patience, probe, changed, lost
         self._read = read
         self.replicas = [Replica(i, engine, Pulse(patience, time.monotonic())) for i, engine in enumerate(engines)]
+        self.front: Replica | None = None  # a gateway to them all
+        self.prefillers: list[Replica] = []
         self.timeline: list[dict[str, Any]] = []
         self._loads: list[dict[str, Any]] = []
         self._load_gap_s = LOAD_S
@@ -65,6 +68,16 @@ class Pool:
         assert self._reference
         return self._reference[1]
 
+    @property
+    def outlets(self) -> list[Replica]:
+        """All that can have requests of ours."""
+        return [*self.replicas, self.front] if self.front else self.replicas
+
+    def open_front(self, gateway: Engine) -> None:
+        self.front = front = Replica(len(self.replicas), gateway, Pulse(self._patience, time.monotonic()))
+        front.info, front.release, front.weights = self.info, self.versions.current, self.versions.latest_label
+        self._tasks.append(asyncio.create_task(self._tend(front)))
+
     def history(self) -> list[dict[str, Any]]:
         return sorted(self.timeline + self._loads, key=lambda entry: entry["time"])
 
@@ -76,6 +89,7 @@ class Pool:
         pool = [(replica.engine, replica.info) for replica in ready if replica.info]
         self._reference = next(((e.name, info) for e, info in pool if info.weights), (ready[0].name, pool[0][1]))
         self.versions.begin(self.info)
+        self._report([(replica, checks.lacks_partner(replica, self.replicas)) for replica in ready])
         self._report(list(zip(ready, await checks.check_models(pool, self._probe), strict=True)))
         for replica in self.replicas:
             if replica.info:
@@ -109,7 +123,7 @@ class Pool:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(replica.engine.close() for replica in self.replicas))
+        await asyncio.gather(*(replica.engine.close() for replica in self.outlets))
 
     async def vet(self, sampling: Sampling) -> None:
         """Raise if some replica's logprobs would be wrong for this sampling."""
@@ -127,12 +141,18 @@ class Pool:
         if sampling.temperature != 1:
             self._temperature = sampling.temperature
 
+    def blame(self, replica: Replica, fault: RollyardError) -> None:
+        if isinstance(fault, Failed):
+            replica.failures, replica.doubted = replica.failures + 1, True
+        if isinstance(fault, Unavailable) or (isinstance(fault, Failed) and replica.failures >= FAILURES_TO_GO_DOWN):
+            self.take_down(replica, str(fault))
+
     def take_down(self, replica: Replica, fault: str) -> None:
         if replica.up:
             replica.up, replica.fault = False, fault
             replica.outages += 1
             self.note(replica, "down", reason=fault)
-            if replica.outages == 1:
+            if replica.outages == 1 and replica is not self.front:
                 log.warning("%s %s; its samples go on elsewhere, or when it is back", replica.name, fault)
             self._changed(replica)
 
@@ -146,6 +166,8 @@ class Pool:
             if not replica.gate.is_set():
                 await replica.gate.wait()
                 continue
+            if replica is self.front:
+                return replica.up
             if not (replica.up and self.versions.managed and (unwatched or replica.doubted or replica.check)):
                 return replica.up
             replica.check = replica.check or asyncio.create_task(self._check_label(replica))
@@ -179,6 +201,7 @@ class Pool:
             return False
         replica.weights, replica.raw_logprobs = replica.info.weights, None
         replica.starts += 1
+        self.prefillers = [each for each in self.replicas if each.role == "prefill"]
         return True
 
     async def _probe_logprobs(self, replica: Replica) -> None:
@@ -206,20 +229,28 @@ class Pool:
     async def _listen(self) -> None:
         noted = time.monotonic()
         while True:
-            crowd_s = WATCH_S_PER_REQUEST * sum(len(replica.legs) for replica in self.replicas)
+            crowd_s = WATCH_S_PER_REQUEST * sum(len(replica.legs) for replica in self.outlets)
             await asyncio.sleep(min(max(WATCH_S, crowd_s), self._patience.least_s / 4))
             now = time.monotonic()
-            heard = [r.listen(now) or (r.load.paused and not (r.tainted or r.asleep)) for r in self.replicas]
+            heard = [r.listen(now) or (r.load.paused and not (r.tainted or r.asleep)) for r in self.outlets]
             if any(heard) or self.asleep or self.changing.locked():
                 self._dark_since = None
-            elif not any(replica.up or replica.legs for replica in self.replicas):
+            elif not self._can_serve():
                 self._dark_since = self._dark_since or now
                 if now - self._dark_since > self._patience.pool_s:
-                    faults = "; ".join(f"{replica.name} {replica.fault}" for replica in self.replicas[:4])
+                    faults = "; ".join(f"{replica.name} {replica.fault}" for replica in self._down()[:4])
                     self._lost(f"no replica has worked for {self._patience.pool_s:g} s: {faults}")
             if now - noted >= self._load_gap_s:
                 noted = now
                 self._note_loads()
+
+    def _down(self) -> list[Replica]:
+        return [replica for replica in self.replicas if not replica.up]
+
+    def _can_serve(self) -> bool:
+        live = [replica for replica in self.replicas if replica.up or replica.is_expected_to_answer]
+        helped = any(replica.role == "prefill" for replica in live)
+        return any(r.role != "prefill" and (helped or not (r.info and r.info.needs_prefill)) for r in live)
 
     def _note_loads(self) -> None:
         now = time.time()
@@ -245,7 +276,7 @@ class Pool:
             if replica.legs and replica.gate.is_set() and time.monotonic() - read >= gap_s:
                 await self._examine(replica)
                 read = time.monotonic()
-            if not (replica.up or self.changing.locked()):
+            if not (replica.up or self.changing.locked() or replica is self.front):
                 async with replica.reviving:
                     await self._revive(replica)
 
@@ -257,7 +288,9 @@ class Pool:
 
         def silent() -> bool:
             replica.listen(time.monotonic())
-            return bool(replica.legs) and replica.gate.is_set() and pulse.silence_s(time.monotonic()) > limit_s
+            return (
+                replica.is_expected_to_answer and replica.gate.is_set() and pulse.silence_s(time.monotonic()) > limit_s
+            )
 
         if not silent():
             return

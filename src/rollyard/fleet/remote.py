@@ -17,7 +17,9 @@ from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.health import Patience
 from rollyard.fleet.orders import Order, Reply
 from rollyard.fleet.updates import Updates
+from rollyard.schedule.choice import Llmd
 from rollyard.types import Sampling
+from rollyard.usercode import pickled
 
 log = logging.getLogger("rollyard")
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from rollyard.host import main; main()"
@@ -33,6 +35,7 @@ class Blueprint:
     options: Mapping[str, Any]
     patience: Patience
     probe: bool
+    llmd: Llmd | None
 
 
 class _Parent:
@@ -60,6 +63,7 @@ class RemoteFleet:
     @classmethod
     async def succeed(cls, fleet: Fleet, blueprint: Blueprint) -> "RemoteFleet":
         """Take the place of an idle fleet, with all that it has learned. The caller closes that one."""
+        policy = pickled(fleet.policy, "the scheduler")
         ours, theirs = socket.socketpair()
         with theirs:
             # A session of its own keeps Ctrl-C from reaching it. It ends when its socket closes.
@@ -71,7 +75,7 @@ class RemoteFleet:
             )
         remote = cls(process, await Channel.over(ours, _Parent(), "the process of rollyard's fleet"), fleet)
         try:
-            await remote.channel.call("start", blueprint, fleet.policy, fleet.pool.legacy(), log.getEffectiveLevel())
+            await remote.channel.call("start", blueprint, policy, fleet.pool.legacy(), log.getEffectiveLevel())
         except BaseException:
             await remote.close()
             raise

@@ -1,11 +1,13 @@
 """One replica's state: starting, up or down, and the requests of ours that it has."""
 
 import asyncio
+import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
-from rollyard.engines.base import Engine, Info, Load, Output
+from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Role, Unavailable
 from rollyard.engines.control import Control
-from rollyard.errors import RollyardError, SetupError
+from rollyard.errors import RollyardError, SetupError, Stopped, describe
 from rollyard.fleet.health import Pulse
 from rollyard.fleet.versions import Mark, Release
 
@@ -22,6 +24,8 @@ class Leg:
     counted: int = 0
     interrupted: bool = False  # by an update, after which it goes on where it is
     recalled: bool = False  # the schedule has asked for it back, so its abort is no fault
+    waits: bool = False  # for a prefill replica, so its silence says nothing of its own
+    anonymous: bool = False  # it went through a gateway, so only its own labels say which weights it had
 
     def cut(self) -> None:
         if self.limit.when() is None:
@@ -60,10 +64,45 @@ class Replica:
         return self.engine.name
 
     @property
+    def role(self) -> Role:
+        return (self.info and self.info.role) or self.engine.role
+
+    @property
+    def is_expected_to_answer(self) -> bool:
+        return any(not leg.waits for leg in self.legs)
+
+    @property
     def control(self) -> Control:
         if self.engine.control is None:
             raise SetupError("cannot take new weights, as its back end has no `control`")
         return self.engine.control
+
+    async def run(self, leg: Leg, work: Awaitable[None]) -> RollyardError | None:
+        """Returns what broke the request off, unless we did."""
+        self.attend(leg)
+        out = leg.out
+        try:
+            async with leg.limit:
+                self.legs.add(leg)
+                await work
+        except (Refused, Unavailable, Failed, Stopped) as error:
+            return error
+        except Exception as error:
+            if leg.interrupted and leg.limit.expired():
+                out.finish = out.finish or "abort"
+            elif out.finish not in ("stop", "length"):
+                return Failed("stalled" if leg.limit.expired() else f"failed with {describe(error)}")
+        finally:
+            self.legs.discard(leg)
+            self.count(leg)
+        return None if out.finish else Failed("ended the request without saying why")
+
+    def attend(self, leg: Leg) -> None:
+        """From now on the request is this replica's to answer."""
+        if not self.is_expected_to_answer:
+            self.listen(time.monotonic())
+            self.pulse.idle(time.monotonic())
+        leg.waits = False
 
     def count(self, leg: Leg) -> None:
         if new := len(leg.out.tokens) - leg.counted:

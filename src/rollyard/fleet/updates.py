@@ -187,7 +187,7 @@ class Updates:
         async with pool.changing:
             pool.asleep, self._wake_due = True, False
             self._discarded |= discard
-            faults = await self._each(self._close_gates(), sleep)
+            faults = await self._each(await self._close_gates(), sleep)
         if faults:
             await self.wake()
             raise SetupError(f"the pool cannot sleep: {_listed(faults)}")
@@ -207,6 +207,7 @@ class Updates:
             pool.forgive()
             for replica in pool.replicas:
                 self._open_gate(replica)
+            self._open_front()
         return True
 
     async def _open(self, release: Release, mode: Mode) -> _Round:
@@ -220,14 +221,22 @@ class Updates:
         flush = mode != "keep" or pool.asleep
         if flush:
             self._underway.forget_caches()
-        return _Round(release, flush, self._close_gates())
+        return _Round(release, flush, await self._close_gates())
 
-    def _close_gates(self) -> list[Replica]:
+    async def _close_gates(self) -> list[Replica]:
         members = [r for r in self._pool.replicas if r.up or (r.behind and not r.reviving.locked())]
         for replica in members:
             replica.gate.clear()
             self._paused(replica)
+        if front := self._pool.front:  # nobody knows where its requests are, so none can be frozen
+            front.gate.clear()
+            await refit.interrupt(front)
         return members
+
+    def _open_front(self) -> None:
+        if (front := self._pool.front) and not self._pool.asleep:
+            front.release = self._pool.versions.current
+            front.gate.set()
 
     def _open_gate(self, replica: Replica) -> None:
         if not (self._pool.asleep and replica.up):
@@ -274,6 +283,7 @@ class Updates:
                     replica.tainted = replica.behind = True
                 self._open_gate(replica)
         finally:
+            self._open_front()
             pool.changing.release()
         if not done:
             kind = InputError if round.faults and not round.touched else RollyardError

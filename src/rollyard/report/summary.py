@@ -62,7 +62,7 @@ class Summary:
                     if event.kind == "tool":
                         self._calls[event.outcome] += 1
                         self._tool_s += event.end - event.start
-                    elif event.cached_tokens is not None:
+                    elif event.kind == "request" and event.cached_tokens is not None:
                         self._asked += event.prompt_tokens
                         self._cached += event.cached_tokens
                 yield record

@@ -7,8 +7,9 @@ from typing import get_args
 
 import numpy as np
 
+from rollyard.engines.base import Role
 from rollyard.schedule.ledger import ORDER, Claim, Group, Ledger
-from rollyard.schedule.policy import Role
+from rollyard.schedule.policy import serves
 
 # Chosen by sweeps in the simulator.
 # Agents need slack: a cache evicts by age, so it would take a paused episode's tokens before a finished one's.
@@ -36,6 +37,7 @@ class Queue:
         self._able: dict[Role, np.ndarray] = {}
         self._blocked_at = -1  # the ledger's `openings` when the heads last found no room
         self.work_s = 0.0
+        self.coming = 0  # samples that have been announced, each taken to be like the one that is being placed
 
     def pool_changed(self) -> None:
         self._able.clear()
@@ -115,10 +117,10 @@ class Queue:
             able = able & (room >= first.tokens + first.growth) & (ledger.count < ledger.seats)
         if not able.any():
             return []
-        part = math.ceil(group.samples / self._parts(group, first.work_s))
+        part = math.ceil(group.samples / self._parts(group, first.work_s, stage))
         unit = [claim for claim in waiting if claim.ticket and claim.ticket.avoid == avoid][:part]
         needs = list(itertools.accumulate(claim.tokens + claim.growth for claim in unit))
-        if (replica := self._choose(group, unit, part, needs, able, room)) is None:
+        if (replica := self._choose(group, unit, part, needs, able, room, stage)) is None:
             return []
         if self._limited:
             free = room[replica] if ledger.count[replica] else fill * ledger.limit[replica]
@@ -134,19 +136,26 @@ class Queue:
 
     def _able_for(self, stage: Role, avoid: int | None) -> np.ndarray:
         if stage not in self._able:
-            self._able[stage] = self._ledger.up & np.array(
-                [r.role in ("both", stage) for r in self._ledger.replicas], bool
-            )
+            self._able[stage] = self._ledger.up & np.array([serves(r.role, stage) for r in self._ledger.replicas], bool)
         able = self._able[stage]
         return able & (np.arange(len(able)) != avoid) if avoid is not None and able.sum() > 1 else able
 
     def _choose(
-        self, group: Group, unit: list[Claim], part: int, needs: list[float], able: np.ndarray, room: np.ndarray
+        self,
+        group: Group,
+        unit: list[Claim],
+        part: int,
+        needs: list[float],
+        able: np.ndarray,
+        room: np.ndarray,
+        stage: Role,
     ) -> int | None:
         """The best of the replica that would be done first, and of those that have some of the prompt."""
         ledger, costs, slowness = self._ledger, self._ledger.model.costs, self._ledger.model.slowness
-        fair_s = ledger.fair_s(ledger.finish_s(), ledger.up, self.work_s)
-        work_s, tail = sum(claim.work_s for claim in unit), sum(claim.tail for claim in unit)
+        work_s, tail, finish_s = sum(c.work_s for c in unit), sum(c.tail for c in unit), ledger.finish_s()
+        if self.coming:  # no replica will stay idle
+            finish_s = np.maximum(finish_s, tail ** (1 / ORDER))
+        fair_s = ledger.fair_s(finish_s, self._able[stage], self.work_s + self.coming * unit[0].work_s)
         ends_s = slowness * (ledger.work_s + work_s + (np.maximum(ledger.tail, 0) + tail) ** (1 / ORDER))
         spread = part < group.samples
         for replica, siblings in group.homes.items() if spread else ():
@@ -172,13 +181,13 @@ class Queue:
                 choices.append((loss_s, end_s, replica))
         return min(choices)[2] if choices else None
 
-    def _parts(self, group: Group, sample_s: float) -> int:
+    def _parts(self, group: Group, sample_s: float, stage: Role) -> int:
         """Over how many replicas a group is spread: more than one if it outweighs a replica's share, or if its prompt
         costs next to nothing. Siblings are long or short together, so spreading them evens out what is not known."""
         if not self._splitting:
             return 1
-        prompt_s, work_s, replicas = self._prompt_s(group), sample_s * group.samples, int(self._ledger.up.sum())
-        share_s = (float(self._ledger.work_s.sum()) + self.work_s) / replicas
+        prompt_s, work_s, replicas = self._prompt_s(group), sample_s * group.samples, int(self._able[stage].sum())
+        share_s = (float(self._ledger.work_s.sum()) + self.work_s + self.coming * sample_s) / replicas
         return min(max(round((prompt_s + work_s) / share_s), int(CHEAP * work_s / prompt_s), 1), replicas)
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from rollyard.engines.base import Role
 from rollyard.schedule.capacity import Capacity
 from rollyard.schedule.costs import CostModel, Meter
 from rollyard.schedule.lengths import WEIGHTS, Level, remaining, survival
-from rollyard.schedule.policy import Role, Ticket
+from rollyard.schedule.policy import Ticket
 from rollyard.schedule.prefixes import Prefix
 
 # The longest of a replica's samples is estimated as a norm of this order, since that adds up and can be taken apart.

@@ -47,7 +47,9 @@ def _is_known(ledger: Ledger, replica: int) -> bool:
 
 def _can_move(claim: Claim, target: int) -> bool:
     ticket = claim.ticket
-    free = ticket is None or (ticket.movable and ticket.watched and ticket.replica == claim.home)
+    free = ticket is None or (
+        ticket.movable and ticket.watched and ticket.replica == claim.home and not (ticket.split and not ticket.made)
+    )
     return free and claim.tokens >= claim.settled_until and target not in claim.left_behind
 
 

@@ -20,9 +20,10 @@ def count(ledger: Ledger, claim: Claim) -> int:
     state, context = ledger.replicas[ticket.replica], claim.group.tokens + claim.tokens
     if not claim.counted:
         start = min(claim.cached_tokens, context)
-        state.meter.prefilled(start, context)
         state.churn += context - start
-        state.spare_steps -= (context - start) / CHUNK_TOKENS
+        if not ticket.split:
+            state.meter.prefilled(start, context)
+            state.spare_steps -= (context - start) / CHUNK_TOKENS
     state.meter.tokens += new
     state.meter.reads += new * (context + new / 2)
     state.churn += new
@@ -57,7 +58,7 @@ def measure(ledger: Ledger, claims: list[Claim], now: float, learn: bool, waitin
             claim.spare_steps is not None
             and ledger.replicas[replica].spare_steps - claim.spare_steps > STUCK_STEPS + claim.context / CHUNK_TOKENS
         ):
-            stuck[replica] += 1
+            stuck[replica] += not ticket.split
             continue
         if claim.counted:
             group = claim.group

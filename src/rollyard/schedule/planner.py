@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollyard.engines.base import Load
+from rollyard.engines.base import Load, Role
 from rollyard.schedule import admission, moves, pace
 from rollyard.schedule.admission import Queue
 from rollyard.schedule.costs import Costs
 from rollyard.schedule.ledger import Claim, Group, Ledger
 from rollyard.schedule.lengths import Lengths
-from rollyard.schedule.policy import Policy, Role, Ticket
+from rollyard.schedule.policy import Policy, Ticket, serves
 from rollyard.schedule.prefixes import Prefixes
 
 PATIENCE_S = 600.0  # a sample without a deadline is treated as due this long after it came, so none waits for ever
@@ -55,7 +55,7 @@ class Planner(Policy):
         ledger = self.ledger
         ledger.grow(replica + 1)
         state = ledger.replicas[replica]
-        state.capacity.stated, state.role = kv_tokens, role
+        state.capacity.stated, state.role = kv_tokens, "prefill" if role == "prefill" else "both"
         state.churn += 1e9  # whatever it had cached is gone
         ledger.up[replica] = True
         ledger.set_limits(replica)
@@ -71,12 +71,15 @@ class Planner(Policy):
             state.capacity.shared(load.kv_used, self.ledger.kv[replica], load.running > state.requests)
             self.ledger.set_limits(replica)
 
+    def expect(self, samples: int) -> None:
+        self._queue.coming = samples
+
     def paused(self, replica: int) -> None:
         if replica < len(self.ledger.replicas):
             self.ledger.replicas[replica].meter.blind = True
 
     def submit(self, now: float, ticket: Ticket) -> None:
-        claim, seen_on = self._claims.get(ticket.sample), None
+        claim, seen_on = self._claims.get(ticket.sample), ticket.near
         if claim and claim.group.key != ticket.group:  # its context was rewritten
             self.close(ticket.sample, complete=True)
             seen_on, claim = claim.cached_on, None
@@ -105,7 +108,7 @@ class Planner(Policy):
                 home is not None
                 and home != ticket.avoid
                 and ledger.up[home]
-                and ledger.replicas[home].role in ("both", ticket.stage)
+                and serves(ledger.replicas[home].role, ticket.stage)
             ):
                 started.append(claim)
             else:
@@ -161,7 +164,7 @@ class Planner(Policy):
     def review(self, now: float) -> list[Ticket]:
         ledger, use = self.ledger, self._use
         claims = [claim for claim in self._claims.values() if not claim.group.blocks]
-        if not claims:
+        if not (claims and ledger.replicas):
             return []
         pace.measure(ledger, claims, now, use.costs, waiting=self._queue.work_s > 0)
         self._refresh(claims)
@@ -204,7 +207,7 @@ class Planner(Policy):
     def _start(self, now: float, claim: Claim) -> Ticket:
         assert claim.ticket and claim.home is not None
         state = self.ledger.replicas[claim.home]
-        claim.ticket.replica, claim.spare_steps = claim.home, None
+        claim.ticket.replica, claim.ticket.cached_tokens, claim.spare_steps = claim.home, claim.cached_tokens, None
         if claim.cached_on == claim.home and claim.cached_tokens > claim.group.tokens + MISSED_TOKENS:
             claim.returned = claim.cached_tokens, state.churn - claim.churn, float(self.ledger.kv[claim.home])
         if not state.requests:

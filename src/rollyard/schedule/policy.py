@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal
 
-from rollyard.engines.base import Load
+from rollyard.engines.base import Load, Role
 from rollyard.types import Tokens
 
-Role = Literal["both", "prefill", "decode"]
+
+def serves(role: Role, stage: Role) -> bool:
+    """A prefill replica runs only first legs, and no other replica runs those."""
+    return (role == "prefill") == (stage == "prefill")
 
 
 @dataclass(slots=True, eq=False)
@@ -22,12 +24,15 @@ class Ticket:
     budget: int  # how many more may follow, over all turns
     last: bool = True  # whether it is known that no turn comes after this one
     deadline: float | None = None  # when the sample should be finished
-    stage: Role = "both"  # it runs on a replica of this role, or of the role "both"
+    stage: Role = "both"  # "prefill" for the first leg of a request that is split
     watched: bool = True  # whether `made` is kept up to date while it runs
     movable: bool = True  # whether it may be recalled
     avoid: int | None = None  # the replica on which it has just failed
+    near: int | None = None  # a replica that has computed the start of this prompt for another sample
     made: int = 0  # set by the caller: tokens so far
+    split: bool = False  # set by the caller: another replica computes its context
     replica: int | None = None  # set by the policy
+    cached_tokens: int = 0  # set by the policy, if it can tell: how much of the context that replica has
 
 
 class Policy(ABC):
@@ -58,6 +63,9 @@ class Policy(ABC):
 
     def observe(self, replica: int, load: Load) -> None:  # noqa: B027
         """The replica's own figures."""
+
+    def expect(self, samples: int) -> None:  # noqa: B027
+        """About this many more samples are about to be submitted."""
 
     def paused(self, replica: int) -> None:  # noqa: B027
         """A pause of the replica begins or ends, so the time that has passed says nothing of its speed."""

@@ -5,18 +5,22 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Hashable
 
-from rollyard.schedule.policy import Policy, Role, Ticket
+from rollyard.engines.base import Role
+from rollyard.schedule.policy import Policy, Ticket, serves
 
 
-class _Router(Policy):
+class Router(Policy):
+    """A policy that starts every request at once. `in_flight` counts each replica's requests."""
+
     def __init__(self) -> None:
         self._roles: dict[int, Role] = {}
         self._waiting: dict[Ticket, None] = {}
         self._homes: dict[Hashable, int] = {}
-        self._flying: Counter[int] = Counter()
+        self.in_flight: Counter[int] = Counter()
 
     @abstractmethod
-    def _pick(self, ticket: Ticket, replicas: list[int]) -> int: ...
+    def pick(self, ticket: Ticket, replicas: list[int]) -> int:
+        """One of these replicas, for a sample's first request."""
 
     def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
         self._roles = dict(sorted((self._roles | {replica: role}).items()))
@@ -30,11 +34,11 @@ class _Router(Policy):
     def decide(self, now: float) -> list[Ticket]:
         started = []
         for ticket in list(self._waiting):
-            able = [replica for replica, role in self._roles.items() if role in ("both", ticket.stage)]
+            able = [replica for replica, role in self._roles.items() if serves(role, ticket.stage)]
             if able := [replica for replica in able if replica != ticket.avoid] or able:
                 home = self._homes.get(ticket.sample)
-                ticket.replica = self._homes[ticket.sample] = home if home in able else self._pick(ticket, able)
-                self._flying[ticket.replica] += 1
+                ticket.replica = self._homes[ticket.sample] = home if home in able else self.pick(ticket, able)
+                self.in_flight[ticket.replica] += 1
                 del self._waiting[ticket]
                 started.append(ticket)
         return started
@@ -43,35 +47,35 @@ class _Router(Policy):
         if ticket.replica is None:
             del self._waiting[ticket]
         else:
-            self._flying[ticket.replica] -= 1
+            self.in_flight[ticket.replica] -= 1
 
     def close(self, sample: Hashable, complete: bool) -> None:
         self._homes.pop(sample, None)
 
 
-class RoundRobin(_Router):
+class RoundRobin(Router):
     _turn = -1
 
-    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
+    def pick(self, ticket: Ticket, replicas: list[int]) -> int:
         self._turn += 1
         return replicas[self._turn % len(replicas)]
 
 
-class LeastInFlight(_Router):
+class LeastInFlight(Router):
     """verl's default."""
 
-    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
-        return min(replicas, key=self._flying.__getitem__)
+    def pick(self, ticket: Ticket, replicas: list[int]) -> int:
+        return min(replicas, key=self.in_flight.__getitem__)
 
 
-class PrefixHash(_Router):
+class PrefixHash(Router):
     """By the first 2,048 tokens, so a preamble longer than that sends everything to one replica."""
 
-    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
+    def pick(self, ticket: Ticket, replicas: list[int]) -> int:
         return replicas[zlib.crc32(ticket.prompt[:2048].tobytes()) % len(replicas)]
 
 
-class WholeGroups(_Router):
+class WholeGroups(Router):
     """llm-d's burst profile: each group to the replica that has had the fewest prompt tokens."""
 
     def __init__(self) -> None:
@@ -79,7 +83,7 @@ class WholeGroups(_Router):
         self._groups: dict[int, int] = {}
         self._tokens: Counter[int] = Counter()
 
-    def _pick(self, ticket: Ticket, replicas: list[int]) -> int:
+    def pick(self, ticket: Ticket, replicas: list[int]) -> int:
         if not self._homes:  # a new batch
             self._groups.clear()
             self._tokens.clear()

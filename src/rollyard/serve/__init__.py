@@ -1,0 +1,1 @@
+"""rollyard as a server."""
