@@ -24,7 +24,7 @@ test-models: $(VENV)/installed bubblewrap
 
 test-peer:
 	TORCH='$(TORCH)' $(PYTHON) tests/peers/install.py $(PEER)
-	PEER=$(PEER) .peers/$(PEER)/bin/python -m pytest -q -rP -o 'pythonpath=tests tests/peers' $(SUITE)
+	PEER=$(PEER) HF_HUB_DISABLE_TELEMETRY=1 .peers/$(PEER)/bin/python -m pytest -q -rP -o 'pythonpath=tests tests/peers' $(SUITE)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -33,6 +33,7 @@ if __name__ == "__main__":
     import torch.distributed as dist
 
     file, name, rank, size, folder, *arguments = sys.argv[1:]
+    sys.path.append(str(Path(file).parent))
     dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=int(size))
     runpy.run_path(file)[name](*arguments)
     dist.barrier()

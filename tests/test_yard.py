@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import importlib
 import inspect
 import itertools
 import sqlite3
@@ -136,11 +137,19 @@ def test_the_public_surface_is_pinned():
     """A program written against a release keeps working, so names are only ever added here."""
     assert " ".join(name for name in rollyard.__all__ if getattr(rollyard, name)) == (
         "AsyncStream AsyncYard Batch Episode Group InputError Layout OutOfTokens Prompt RollyardError Sample Sampling "
-        "Segment SetupError SharedYard Stream ToolCall ToolUse Turn Update Yard engines mixed_rewards rewards tools"
+        "Segment SetupError SharedYard Stream ToolCall ToolUse Turn Update Yard engines mixed_rewards rewards "
+        "schedule tools"
     )
     assert " ".join(rollyard.engines.__all__) == (
         "Control Engine Failed Finding Info Load Output Refused Request Unavailable"
     )
+    assert " ".join(rollyard.schedule.__all__) == "Policy Router Ticket"
+    trainers = [importlib.import_module(f"rollyard.integrations.{name}") for name in ("verl", "trl", "open_instruct")]
+    assert [" ".join(each.__all__) for each in trainers] == [
+        "AgentLoopManager",
+        "AsyncGRPOTrainer RolloutLoop Rollouts",
+        "LLMRayActor",
+    ]
     tools = {name: getattr(rollyard.tools, name) for name in rollyard.tools.__all__}
     assert " ".join(tools) == "Code Function Mcp Search ServiceError Tool ToolError ToolResult"
     assert [parameters(tools[name]) for name in ("Code", "Function", "Mcp", "Search", "Tool")] == [
@@ -163,7 +172,8 @@ def test_the_public_surface_is_pinned():
             "self prompts groups_per_batch max_staleness keep epochs shuffle isolate_agent settings"
         )
         assert parameters(yard) == (
-            "engines model backend dtype chat_template engine_options concurrency stall_s pool_wait_s probe sandbox"
+            "engines model backend dtype chat_template engine_options concurrency stall_s pool_wait_s probe sandbox "
+            "scheduler"
         )
         assert parameters(yard.generate) == (
             "self prompts n sampling reward agent layout limit reward_timeout_s isolate_reward "
@@ -188,18 +198,22 @@ PINNED = {
     rollyard.Sample: "row sample segments finish_reason metadata reward reward_info error text tool_calls "
     "generated_tokens",
     rollyard.Group: "prompt samples",
-    rollyard.Batch: "groups seed samples share to_arrow to_tensors",
+    rollyard.Batch: "groups seed samples share to_arrow to_tensors to_verl",
     rollyard.Stream: "state_dict load_state_dict close",
     rollyard.AsyncStream: "state_dict load_state_dict close",
     rollyard.Update: "version transport seconds bytes_sent paused_s missed",
     rollyard.engines.Control: "label pause load resume can_freeze sleep wake",
     rollyard.Episode: "row sample answer metadata messages tokens_left generate call_tools "
     "append_tokens append_messages reset",
-    rollyard.engines.Engine: "control start generate abort poll load close",
-    rollyard.engines.Request: "id prompt sampling max_tokens sample_seed response cache_salt images seed token_ids "
-    "marked_ids",
+    rollyard.engines.Engine: "control role start generate abort prefill poll load close",
+    rollyard.schedule.Policy: "join leave submit decide finish close observe expect paused review review_s",
+    rollyard.schedule.Router: "pick join leave submit decide finish close",
+    rollyard.schedule.Ticket: "sample group prompt response_tokens budget last deadline stage watched movable avoid "
+    "near made split replica cached_tokens",
+    rollyard.engines.Request: "id prompt sampling max_tokens sample_seed response cache_salt images handoff seed "
+    "token_ids marked_ids",
     rollyard.engines.Output: "add bursts cached_tokens finish logprobs routed_experts tokens versions",
     rollyard.engines.Info: "kind version models context_tokens kv_tokens weights findings logprobs_remedy "
-    "experts_remedy cached_remedy takes_images images_remedy",
+    "experts_remedy cached_remedy takes_images images_remedy role needs_prefill",
     rollyard.engines.Load: "running waiting kv_used tokens paused",
 }

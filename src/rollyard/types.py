@@ -301,3 +301,9 @@ class Batch:
         from rollyard.store.tensors import to_tensors
 
         return to_tensors(self, self._chat, packed, pad_token_id)
+
+    def to_verl(self, *, prompt_length: int | None = None, response_length: int | None = None) -> dict[str, Any]:
+        """What verl's `DataProto.from_single_dict` takes. See docs/integrations.md."""
+        from rollyard.store.verl import to_verl
+
+        return to_verl(self, self._chat, prompt_length, response_length)

@@ -1,0 +1,1 @@
+"""rollyard under other people's trainers. See docs/integrations.md."""

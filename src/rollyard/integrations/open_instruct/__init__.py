@@ -1,0 +1,5 @@
+"""An actor in the place of open-instruct's `vllm_utils.LLMRayActor`."""
+
+from rollyard.integrations.open_instruct.actor import LLMRayActor
+
+__all__ = ["LLMRayActor"]

@@ -1,0 +1,217 @@
+"""Prompts from one queue, and finished groups to another. It has no async method, so Ray makes it a threaded actor."""
+
+import asyncio
+import base64
+import concurrent.futures
+import dataclasses
+import os
+import pickle
+import queue
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollyard.blocking import Yard
+from rollyard.chat.tokenizer import load_tokenizer
+from rollyard.engines.control import Bucket, Rendezvous, Spec
+from rollyard.errors import RollyardError, require
+from rollyard.fleet import Fleet
+from rollyard.integrations.open_instruct.environments import Environments
+from rollyard.integrations.open_instruct.groups import generate_group
+
+POLL_S = 0.1
+
+
+class LLMRayActor:
+    """It takes the keywords of open-instruct's. With `engines`, one actor schedules that whole pool of servers.
+
+    Without, it runs `backend` in its own process, and the keywords that it does not know are that engine's.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        prompt_queue: Any,
+        results_queue: Any,
+        eval_results_queue: Any,
+        inflight_updates: bool,
+        actor_manager: Any = None,
+        engines: Sequence[str] = (),
+        backend: str = "vllm",
+        scheduler: str = "rollyard",
+        tool_parser_type: str = "legacy",
+        tool_definitions: list[dict[str, Any]] | None = None,
+        tool_stop_sequences: list[str] | None = None,
+        per_turn_max_tokens: int | None = None,
+        tool_call_timeout: float = 1800.0,
+        mask_tool_use: bool = True,
+        pools: dict[str, Any] | None = None,
+        reward_config: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        **options: Any,
+    ) -> None:
+        _see_gpus(options)
+        self._model, self._inflight, self._masks = model, inflight_updates, mask_tool_use
+        self._prompts, self._results, self._manager = prompt_queue, (results_queue, eval_results_queue), actor_manager
+        self._tokenizer = load_tokenizer(
+            options.get("tokenizer") or model, trust_remote_code=bool(options.get("trust_remote_code"))
+        )
+        self._reward = reward_config.build() if reward_config else None
+        self._datasets = [
+            (rows, {index: at for at, index in enumerate(rows["index"] if rows is not None else ())})
+            for rows in (train_dataset, eval_dataset)
+        ]
+        self._environments = None
+        if pools:
+            parsers = require("open_instruct.environments.tools.parsers", "open-instruct's tools")
+            parser = parsers.create_tool_parser(
+                tool_parser_type, self._tokenizer, tool_definitions, tool_stop_sequences
+            )
+            self._environments = Environments(pools, parser, self._tokenizer, per_turn_max_tokens, tool_call_timeout)
+        own = {} if engines else {"backend": backend, "engine_options": options}
+        self._yard = Yard(engines, model=model, scheduler=scheduler, **own)  # type: ignore[arg-type]
+        fleet = self._yard._yard._fleet
+        assert isinstance(fleet, Fleet)
+        self._fleet, self._step = fleet, 0
+        self._groups: set[concurrent.futures.Future[None]] = set()
+        self._fault: BaseException | None = None
+        self._intake, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._take_prompts, name="rollyard-prompts", daemon=True)
+        self._thread.start()
+
+    def ready(self) -> bool:
+        return True
+
+    def check_background_threads(self) -> None:
+        if self._fault:
+            raise self._fault
+
+    def get_kv_cache_info(self) -> int:
+        """How many sequences of the longest length fit in the pool's KV caches."""
+        infos = [replica.info for replica in self._fleet.pool.replicas if replica.info]
+        return max(sum((info.kv_tokens or 0) // (info.context_tokens or 1) for info in infos), 1)
+
+    def get_model_dims(self) -> Any:
+        return require("open_instruct.utils", "get_model_dims").ModelDims.from_hf_config(self._model)
+
+    def set_model_step(self, model_step: int) -> None:
+        self._step = model_step
+
+    def init_weight_transfer_engine(self, request: Any) -> None:
+        """The workers of its replicas take the ranks from `rank_offset` on."""
+        if info := getattr(request, "init_info", request):
+            ranks, rank = {}, info["rank_offset"]
+            for target in self._do("survey").targets:
+                ranks[target.replica], rank = rank, rank + target.traits.workers
+            meeting = Rendezvous(
+                "open-instruct", info["master_address"], info["master_port"], info["world_size"], "nccl"
+            )
+            self._do("join", meeting, ranks)
+
+    def update_weights(self, update_info: Any, model_step: int | None = None) -> None:
+        """open-instruct's description of a broadcast or of handles, or any source that `Yard.update_weights` takes."""
+        with self._intake:
+            if not self._inflight:
+                concurrent.futures.wait(list(self._groups))
+                self.check_background_threads()
+            if isinstance(update_info, Mapping) and "update_info" in update_info:
+                self._receive(update_info["update_info"])
+            else:
+                self._yard.update_weights(update_info)
+            self._step = self._step if model_step is None else model_step
+
+    def sleep(self) -> None:
+        """open-instruct pauses its engine around an update with this. Here the update does that itself."""
+
+    def wake_up(self) -> None:
+        pass
+
+    def reset_prefix_cache(self) -> None:
+        """A sample that begins after an update never uses a cache from before it."""
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._yard.close()
+
+    def _do(self, step: str, *arguments: Any) -> Any:
+        return self._yard._start(self._yard._yard._step(step, *arguments)).result()
+
+    def _receive(self, info: Mapping[str, Any]) -> None:
+        if info.get("packed"):
+            raise RollyardError("rollyard takes tensors one by one: send them with packed=False")
+        specs = [
+            Spec(name, dtype, tuple(shape))
+            for name, dtype, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True)
+        ]
+        handles = info.get("ipc_handles_pickled")
+        if info.get("ipc_handles"):
+            handles = base64.b64encode(pickle.dumps(info["ipc_handles"])).decode()
+        bucket, survey = Bucket(specs, None if handles else "open-instruct", handles), self._do("survey")
+        present = self._do(
+            "begin", survey.version + 1, "keep", [target.replica for target in survey.targets], not handles
+        )
+        try:
+            self._do("deliver", dict.fromkeys(present, bucket))
+        finally:
+            self._do("end")
+
+    def _take_prompts(self) -> None:
+        """While none of its own requests waits for room, so that actors on one queue each get what they can run."""
+        try:
+            while not self._closed.is_set():
+                if self._fleet.has_waiting or (self._manager and _get(self._manager.should_stop.remote())):
+                    self._closed.wait(POLL_S)
+                    continue
+                try:
+                    request = self._prompts.get(timeout=POLL_S)
+                except queue.Empty:
+                    continue
+                if type(request).__name__ == "ShutdownSentinel":
+                    return
+                with self._intake:
+                    self._groups.add(group := self._yard._start(self._serve(request, self._step)))
+                group.add_done_callback(self._ended)
+        except Exception as error:
+            self._fault = error
+
+    def _ended(self, group: concurrent.futures.Future[None]) -> None:
+        self._fault = self._fault or (None if group.cancelled() else group.exception())
+        self._groups.discard(group)
+
+    async def _serve(self, request: Any, step: int) -> None:
+        result = dataclasses.replace(
+            await generate_group(self._yard._yard, request, self._environments, self._masks), model_step=step
+        )
+        if self._reward:
+            rows, places = self._datasets[request.is_eval]
+            row, count = rows[places[request.index]], len(result.responses)
+            given = request.ground_truth is not None and not request.is_eval
+            truths, sources = [request.ground_truth if given else row["ground_truth"]] * count, [row["dataset"]] * count
+            texts = self._tokenizer.batch_decode(result.responses, skip_special_tokens=True)
+            result.reward_scores, result.reward_metrics = await self._reward(
+                result.responses,
+                texts,
+                truths,
+                sources,
+                result.finish_reasons,
+                result.request_info,
+                [row["prompt"]] * count,
+            )
+        await asyncio.to_thread(self._results[request.is_eval].put, result)
+
+
+def _get(reference: Any) -> Any:
+    return require("ray", "open-instruct's actor manager", "ray").get(reference)
+
+
+def _see_gpus(options: dict[str, Any]) -> None:
+    """Takes out the keywords that are about Ray's GPUs and not for the engine. A request has its own `max_steps`."""
+    options.pop("max_steps", None)
+    share, bundles = options.pop("num_gpus", 1), options.pop("bundle_indices", None)
+    if bundles is not None:
+        os.environ |= {"VLLM_RAY_PER_WORKER_GPUS": str(share), "VLLM_RAY_BUNDLE_INDICES": ",".join(map(str, bundles))}
+    if options.pop("noset_visible_devices", False):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, require("ray", "This actor", "ray").get_gpu_ids()))

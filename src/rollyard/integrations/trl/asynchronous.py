@@ -1,0 +1,131 @@
+"""TRL's asynchronous GRPO on a pool. `vllm_server_base_url` may list several replicas, with commas between them."""
+
+import asyncio
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+import aiohttp
+import numpy as np
+from trl.generation.async_vllm_client import AsyncVLLMClient
+from trl.trainer import async_grpo_trainer as trl
+
+from rollyard.blocking import Yard
+from rollyard.episode.trail import Trail
+from rollyard.errors import InputError
+from rollyard.fleet.broker import Broker
+from rollyard.schedule import Ticket
+
+_trail: contextvars.ContextVar[Trail | None] = contextvars.ContextVar("rollyard_trail", default=None)
+
+
+def _urls(config: Any) -> list[str]:
+    return [url.strip().rstrip("/") for url in config.vllm_server_base_url.split(",")]
+
+
+class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
+    """TRL's loop, with rollyard deciding where and when each turn runs.
+
+    The requests stay TRL's own, since its losses need each token's candidates beside its logprob.
+    """
+
+    scheduler: str = "rollyard"
+
+    async def setup(self) -> None:
+        self._broker = broker = Broker(self.scheduler, {}, judges=True)
+        if broker.link and broker.link.setting.mode == "serving":
+            raise InputError("this loop calls the replicas itself: use llmd-picker")
+        self._addresses = {await broker.add(url): url for url in _urls(self.config)}
+
+    async def close(self) -> None:
+        await self._broker.close()
+
+    async def generate_one(self, prompt: Any, tools: list[Any], group_id: int = 0) -> Any:
+        token, complete = _trail.set(trail := Trail()), False
+        try:
+            rollout, complete = await super().generate_one(prompt, tools, group_id), True
+            return rollout
+        finally:
+            _trail.reset(token)
+            self._broker.close_sample(trail.sample, complete)
+
+    async def _post(self, path: str, payload: dict[str, Any], timeout: float, max_retries: int = 3) -> Any:
+        """One try. TRL repeats it after a fault, and it is then placed again."""
+        ids, trail = payload.get("token_ids") or payload["prompt"], (own := _trail.get()) or Trail()
+        made, budget = len(trail.follow(ids)), self.config.max_completion_length or 1 << 15
+        ticket = Ticket(trail.sample, trail.group, trail.prompt, made, budget, last=not (own and self.tools))
+        try:
+            async with self._broker.place(ticket, lambda: np.array(ids, np.int32)) as place:
+                url, limit = self._addresses[place.seat] + path, aiohttp.ClientTimeout(total=timeout)
+                async with self.session.post(url, json=payload, timeout=limit) as reply:
+                    if not reply.ok:
+                        said = {"status": reply.status, "message": await reply.text()}
+                        raise aiohttp.ClientResponseError(reply.request_info, reply.history, **said)  # type: ignore[arg-type]
+                    output = await reply.json()
+                place.tokens, place.good = len(output["choices"][0]["token_ids"]), True
+                place.cached_tokens = ((output.get("usage") or {}).get("prompt_tokens_details") or {}).get(
+                    "cached_tokens"
+                )
+                return output
+        finally:
+            if not own:
+                self._broker.close_sample(trail.sample, False)
+
+    async def _check_sampling_replay(self) -> None:
+        for self.vllm_server_url in _urls(self.config):
+            await super()._check_sampling_replay()
+
+    async def _init_kv_cap(self) -> None:
+        """Every rollout is let in, to wait with the schedule until its KV fits."""
+
+    async def _control_loop(self, stop_event: asyncio.Event) -> None:
+        while not stop_event.is_set():
+            await asyncio.sleep(1)
+            if (figures := self._broker.take_figures())["requests"]:
+                self._push_metrics({f"rollyard/{name}": value for name, value in figures.items()})
+
+
+class _Transfer:
+    """In the place of TRL's `WeightTransferClient`, which reaches one server."""
+
+    def __init__(self, trainer: "AsyncGRPOTrainer") -> None:
+        self._trainer = trainer
+        self._yard: Yard | None = None
+
+    def init_weight_transfer(self) -> None:
+        self._yard = Yard(_urls(self._trainer.args), model=self._trainer.model.config.name_or_path)
+
+    def send_weights(self, tensors: Iterator[Any]) -> None:
+        """The requests are another process's, so only a flush keeps new ones from the old cache."""
+        assert self._yard
+        options: dict[str, Any] = {"mode": "recompute", "version": self._trainer.model_version}
+        self._yard.update_weights(tensors, **options | self._trainer.update)
+
+    def pause(self) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass
+
+    def destroy(self) -> None:
+        if self._yard:
+            self._yard.close()
+
+
+class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
+    """TRL's, with `RolloutLoop`, and with weights sent to every replica. `update` has keywords for `update_weights`."""
+
+    loop_cls = RolloutLoop
+
+    def __init__(self, *arguments: Any, update: dict[str, Any] | None = None, **named: Any) -> None:
+        self.update = update or {}
+        theirs, trl.WeightTransferClient = trl.WeightTransferClient, lambda **_: _Transfer(self)  # it wants vLLM here
+        try:
+            super().__init__(*arguments, **named)
+        finally:
+            trl.WeightTransferClient = theirs
+        if self.accelerator.is_main_process:
+            self.vllm_client = AsyncVLLMClient(_urls(self.args)[0], self.args.vllm_server_timeout)
+
+    def _init_lora_sync(self, model: Any) -> bool:
+        return False
