@@ -47,10 +47,15 @@ def test_a_replica_that_hangs_behind_the_gateway_holds_no_sample_for_ever(traina
         assert all(versions_of(sample) for sample in yard.generate(rows(6)))
 
 
-def test_a_gateway_that_fails_is_gone_round_unless_that_is_forbidden(trainable, gateway, caplog):
-    replica, gateway.status = trainable(), 503
-    with Yard([replica.url], scheduler=gateway.setting("timeout_s=0.5&fallback=error")) as yard:
-        assert all("no healthy upstream" in sample.error for sample in yard.generate(rows(3))) and not replica.calls
+@pytest.mark.parametrize("status", [500, 503])
+def test_a_gateway_that_fails_is_gone_round_unless_that_is_forbidden(trainable, gateway, caplog, status, monkeypatch):
+    monkeypatch.setattr("rollyard.fleet.fleet.ATTEMPTS", 3)
+    replica, gateway.status = trainable(), status
+    with Yard([replica.url], scheduler=gateway.setting("timeout_s=1&fallback=error")) as yard:
+        errors = [sample.error for sample in yard.generate(rows(3))]
+        assert (
+            all("no healthy upstream" in error and "fallback=error" in error for error in errors) and not replica.calls
+        )
     with Yard([replica.url], scheduler=gateway.setting()) as yard:
         assert all(versions_of(sample) for sample in yard.generate(rows(3)))
     assert ["own scheduler takes over" in message for message in caplog.messages] == [True]

@@ -156,7 +156,8 @@ class Fleet:
                 continue
             if fault is None:
                 return reply
-            if isinstance(fault, Failed) and not self._halted:
+            outage = replica is self.pool.front and not replica.up  # llm-d's, which has a time limit of its own
+            if isinstance(fault, Failed) and not (self._halted or outage):
                 failures = 0 if len(reply) > before else failures + 1
             if isinstance(fault, Refused) or failures >= ATTEMPTS:
                 tries = f" ({failures} attempts)" if failures >= ATTEMPTS else ""

@@ -72,7 +72,8 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
                 self._broker.close_sample(trail.sample, False)
 
     async def _check_sampling_replay(self) -> None:
-        for self.vllm_server_url in _urls(self.config):
+        for url in _urls(self.config):
+            self.vllm_server_url = url
             await super()._check_sampling_replay()
 
     async def _init_kv_cap(self) -> None:
