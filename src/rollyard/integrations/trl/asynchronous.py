@@ -60,7 +60,7 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
                 async with self.session.post(url, json=payload, timeout=limit) as reply:
                     if not reply.ok:
                         said = {"status": reply.status, "message": await reply.text()}
-                        raise aiohttp.ClientResponseError(reply.request_info, reply.history, **said)  # type: ignore[arg-type]
+                        raise aiohttp.ClientResponseError(reply.request_info, reply.history, **said)
                     output = await reply.json()
                 place.tokens, place.good = len(output["choices"][0]["token_ids"]), True
                 place.cached_tokens = ((output.get("usage") or {}).get("prompt_tokens_details") or {}).get(
