@@ -124,7 +124,9 @@ async def test_no_kv_crosses_an_update(exchange, weights, dialect, mode):
     async with AsyncYard([prefill.name, decode.name]) as yard:
         running = asyncio.create_task(yard.generate(long_rows(16), n=2, sampling=Sampling(max_tokens=60)))
         for version in (1, 2, 3):
-            await asyncio.sleep(0.06)
+            made = decode.generated
+            while decode.generated < made + 20:
+                await asyncio.sleep(0.002)
             await yard.update_weights(weights(version), mode=mode)
         seen = {version for sample in await running for version in versions_of(sample)}
     assert len(seen) >= 3 and prefill.held == decode.held == 3

@@ -15,11 +15,12 @@ LONG = Sampling(max_tokens=150)
 @both
 @pytest.mark.parametrize("mode", ["keep", "recompute", "drain"])
 async def test_requests_go_to_the_gateway_and_weights_to_each_replica(trainable, gateway, weights, dialect, mode):
-    pool = [trainable(dialect, length=150, load_s=load_s) for load_s in (0.01, 0.1)]
+    pool = [trainable(dialect, length=150, step_s=0.005, load_s=load_s) for load_s in (0.01, 0.1)]
     async with AsyncYard([replica.url for replica in pool], scheduler=gateway.setting()) as yard:
         running = asyncio.create_task(yard.generate(rows(4), n=4, sampling=LONG))
         for version in (1, 2):
-            await asyncio.sleep(0.12)
+            while not running.done() and sum(len(c.sent) > 2 for r in pool for c in list(r.running.values())) < 16:
+                await asyncio.sleep(0.002)
             await yard.update_weights(weights(version), mode=mode)
         batch = await running
     assert all(len(set(versions_of(sample))) == (1 if mode == "drain" else 3) for sample in batch)
