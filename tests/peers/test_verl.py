@@ -69,7 +69,7 @@ def train(folder, prompts, settings):
             for step in steps
         ]
     )
-    assert [step["step"] for step in steps] == [1, 2] and all(step["actor/grad_norm"] > 0 for step in steps)
+    assert [step["step"] for step in steps] == [1, 2]
     assert {"0", "1"} == set(re.findall(r"replica (\d) at step", printed))
     return steps, printed
 
@@ -79,6 +79,7 @@ def test_two_grpo_steps_and_a_validation(tmp_path):
     settings = "data.max_prompt_length=64 data.max_response_length=12 @.rollout.n=4 trainer.test_freq=2"
     steps, printed = train(tmp_path, prompts, settings)
     assert [step["rollyard/requests"] for step in steps] == [8, 10] and steps[0]["rollyard/cache_hit_rate"] > 0.3
+    assert all(step["actor/grad_norm"] > 0 for step in steps)
     assert all(step["training/rollout_probs_diff_mean"] < 0.03 for step in steps), "the trainer computes in bfloat16"
     assert printed.count("at step 1, temperature 1") == 8 and printed.count("at step 2, temperature 0") == 2
 
