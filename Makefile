@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release that the tests ran on. Any that pyproject.toml allows will do: make test TORCH=torch
 TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-SUITE ?= tests/peers/$(if $(filter vllm sglang,$(PEER)),engines,test_$(PEER).py)
+SUITE ?= tests/peers/$(if $(filter vllm sglang,$(PEER)),engines,$(if $(filter ray,$(PEER)),ray_suite,test_$(PEER).py))
 
 .PHONY: demo test test-slow test-models test-peer lint bubblewrap
 
@@ -17,7 +17,7 @@ test: $(VENV)/installed bubblewrap
 	$(BIN)/pytest -q -rs
 
 test-slow: $(VENV)/installed
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -rP -m slow
 
 test-models: $(VENV)/installed bubblewrap
 	$(BIN)/pytest -q -rP -o 'pythonpath=tests tests/peers' tests/peers/test_embedded.py

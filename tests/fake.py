@@ -274,6 +274,12 @@ def assert_exact(segment, temperature=1.0):
     assert ((segment.versions == -1) == (segment.response_mask == 0)).all()
 
 
+def assert_whole(batch, count, tokens=32):
+    assert [(sample.error, sample.generated_tokens) for sample in batch] == [(None, tokens)] * count
+    for sample in batch:
+        assert_exact(sample.segments[0])
+
+
 def rows(count, size=5):
     return [
         {"prompt_token_ids": [10 + row % 250, 10 + row // 250, *range(12, 10 + size)], "id": row}

@@ -162,7 +162,10 @@ def test_the_public_surface_is_pinned():
     rewards = {name: parameters(getattr(rollyard.rewards, name)) for name in rollyard.rewards.__all__}
     assert rewards == dict.fromkeys(["code", "exact_match", "f1", "gsm8k", "math"], "text answer")
     for yard in (Yard, AsyncYard, rollyard.SharedYard):
-        assert " ".join(sorted(public(yard).split())) == "close generate sleep stream update_weights version wake"
+        assert " ".join(sorted(public(yard).split())) == (
+            "add_engine close generate health remove_engine sleep stream update_weights version wake"
+        )
+        assert parameters(yard.remove_engine) == "self engine drain_s"
         assert parameters(yard.update_weights) == "self source mode version transport folder dtype"
         assert parameters(yard.sleep) == "self discard"
     assert parameters(rollyard.SharedYard) == "engines owner settings"
@@ -173,7 +176,7 @@ def test_the_public_surface_is_pinned():
         )
         assert parameters(yard) == (
             "engines model backend dtype chat_template engine_options concurrency stall_s pool_wait_s probe sandbox "
-            "scheduler"
+            "scheduler replicas tp prefill ray nodes executor workers"
         )
         assert parameters(yard.generate) == (
             "self prompts n sampling reward agent layout limit reward_timeout_s isolate_reward "
@@ -198,7 +201,7 @@ PINNED = {
     rollyard.Sample: "row sample segments finish_reason metadata reward reward_info error text tool_calls "
     "generated_tokens",
     rollyard.Group: "prompt samples",
-    rollyard.Batch: "groups seed samples share to_arrow to_tensors to_verl",
+    rollyard.Batch: "groups seed samples share to_ray to_arrow to_tensors to_verl",
     rollyard.Stream: "state_dict load_state_dict close",
     rollyard.AsyncStream: "state_dict load_state_dict close",
     rollyard.Update: "version transport seconds bytes_sent paused_s missed",

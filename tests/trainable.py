@@ -1,6 +1,7 @@
 """A scripted replica whose weights can be changed. They are a number, which every logprob gives away."""
 
 import asyncio
+import inspect
 import itertools
 import time
 from pathlib import Path
@@ -113,6 +114,12 @@ def versions_of(sample):
     assert sample.error is None, sample.error
     assert ((plain - segment.logprobs) / STEP)[sampled].tolist() == segment.versions[sampled].tolist()
     return segment.versions[sampled].tolist()
+
+
+async def until(condition, limit_s=30):
+    async with asyncio.timeout(limit_s):
+        while not (await found if inspect.isawaitable(found := condition()) else found):
+            await asyncio.sleep(0.005)
 
 
 def wait_until(condition, limit_s=20):

@@ -16,6 +16,7 @@ from rollyard.chat.calls import Format
 from rollyard.engines.base import Engine
 from rollyard.episode.agents import Agents
 from rollyard.episode.stage import Thinking
+from rollyard.fleet.roster import DRAIN_S
 from rollyard.fleet.updates import Mode
 from rollyard.prompts import Layout
 from rollyard.rewards.scorer import Reward
@@ -47,6 +48,13 @@ class Yard:
         probe: bool = True,
         sandbox: str = "local",
         scheduler: str | Policy = "rollyard",
+        replicas: int | None = None,
+        tp: int = 1,
+        prefill: int = 0,
+        ray: str | None = None,
+        nodes: int | None = None,
+        executor: str | Sequence[Any] | None = None,
+        workers: int = 0,
     ) -> None:
         self._yard = AsyncYard(
             engines,
@@ -61,13 +69,20 @@ class Yard:
             probe=probe,
             sandbox=sandbox,
             scheduler=scheduler,
+            replicas=replicas,
+            tp=tp,
+            prefill=prefill,
+            ray=ray,
+            nodes=nodes,
+            executor=executor,
+            workers=workers,
         )
         self._loop = uvloop.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="rollyard", daemon=True)
         thread.start()
         self._finalize = weakref.finalize(self, _shut, self._yard, self._loop, thread)
         try:
-            asyncio.run_coroutine_threadsafe(self._yard._started(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._yard._grounds.started(), self._loop).result()
         except BaseException:
             self.close()
             raise
@@ -150,6 +165,15 @@ class Yard:
 
     def wake(self) -> None:
         self._start(self._yard.wake()).result()
+
+    def health(self) -> dict[str, str]:
+        return self._start(self._yard.health()).result()
+
+    def add_engine(self, engine: str | Engine) -> None:
+        self._start(self._yard.add_engine(engine)).result()
+
+    def remove_engine(self, engine: str | Engine, *, drain_s: float = DRAIN_S) -> None:
+        self._start(self._yard.remove_engine(engine, drain_s=drain_s)).result()
 
     def _update(self, source: Any, shipment: Shipment) -> Update:
         return self._yard._send(source, shipment)

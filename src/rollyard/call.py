@@ -54,7 +54,7 @@ class Rig:
         for _ in range(2):  # the first may have waited for a check of their sampling
             for _ in range(4):
                 await asyncio.sleep(0)
-            await self.troupe.stage.fleet.flush()
+            await self.troupe.flush()
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
+import logging
 import pickle
 import socket
 from typing import Any
@@ -13,6 +15,16 @@ from rollyard.errors import RollyardError, describe
 
 class Gone(RollyardError):
     """The other process has ended."""
+
+
+class Calls:
+    """Stands for the object at this path on the other side. All its methods are coroutines."""
+
+    def __init__(self, channel: "Channel", path: str) -> None:
+        self._channel, self._path = channel, path
+
+    def __getattr__(self, name: str) -> Any:
+        return functools.partial(self._channel.call, f"{self._path}.{name}")
 
 
 class Channel:
@@ -107,3 +119,19 @@ class Channel:
             kind, content = "error", RollyardError(f"{method} failed with {describe(error)}")
         if number:
             self._send(kind, number, content)
+
+
+class Logs:
+    """Served to a child, whose `LogsTo` calls it."""
+
+    def log(self, level: int, message: str) -> None:
+        logging.getLogger("rollyard").log(level, "%s", message)
+
+
+class LogsTo(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel, self._loop = channel, asyncio.get_running_loop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._loop.call_soon_threadsafe(self._channel.tell, "log", record.levelno, record.getMessage())

@@ -88,7 +88,9 @@ class FileRun:
             if earlier and journal.header is None:
                 return Summary.of(output.read_records(self.out))
             try:
-                async with yard._shed.lend(self.call.tools):  # a fault of theirs shows before a model has loaded
+                async with yard._grounds.shed.lend(
+                    self.call.tools
+                ):  # a fault of theirs shows before a model has loaded
                     summary = await self._generate(yard, journal, settings)
             finally:
                 await yard.close()
@@ -126,7 +128,10 @@ class FileRun:
         if earlier and not self.seed_given:
             self.call = dataclasses.replace(self.call, sampling=self.call.sampling.replace(seed=earlier["seed"]))
         call = self.call
-        trial = call.preparer(call.scorer(bool(yard._model), yard._sandbox), tokenize=not yard._model)
+        trial = call.preparer(
+            call.scorer(bool(yard._grounds.plan.model), yard._grounds.plan.sandbox),
+            tokenize=not yard._grounds.plan.model,
+        )
         if not list(itertools.islice(trial.prompts(read_rows(self.source, call.layout, call.limit)), 1)):
             raise InputError(f"{self.source}: it has no rows")
         settings = describe_call(self.source, call, self.dtype)
@@ -134,11 +139,11 @@ class FileRun:
         return settings
 
     async def _generate(self, yard: AsyncYard, journal: Journal, settings: dict[str, Any]) -> Summary:
-        fleet = await yard._started()
+        fleet = await yard._grounds.started()
         assert isinstance(fleet, Fleet)
         settings |= {
-            "model": yard._model,
-            "tokenizer_sha256": yard._chat and yard._chat.fingerprint(),
+            "model": yard._grounds.plan.model,
+            "tokenizer_sha256": yard._grounds.chat and yard._grounds.chat.fingerprint(),
             "served": list(fleet.pool.info.models),
             "weights": fleet.pool.info.weights or "default",
             "engines": [
@@ -158,7 +163,7 @@ class FileRun:
                 await asyncio.wait([watcher])
                 with contextlib.suppress(OSError):
                     if sink.begun:
-                        journal.add_timeline([*fleet.pool.history(), *_learned(fleet)])
+                        journal.add_timeline([*fleet.pool.timeline.entries(), *_learned(fleet)])
             summary = Summary(seconds=time.monotonic() - began, new_tokens=fleet.tokens)
             assert journal.header
             output.write_output(

@@ -1,9 +1,10 @@
 """A concurrency cap, a rate limit and a deadline around calls to something that may hang."""
 
 import asyncio
+import contextlib
 import numbers
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from rollyard.errors import InputError, ServiceError, describe
@@ -23,15 +24,18 @@ def check_positive(name: str, value: Any, whole: bool = False) -> None:
         raise InputError(f"{name} must be a {'whole ' * whole}number above 0, not {value!r}")
 
 
-class Gate:
-    """Each call is a task of its own, so one that ignores its cancellation cannot hold up its caller."""
+Entry = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 
-    def __init__(self, concurrency: int, rate: float | None, timeout_s: float) -> None:
+
+class Turnstile:
+    """The cap and the rate limit."""
+
+    def __init__(self, concurrency: int, rate: float | None) -> None:
         self._room, self._turn = asyncio.Semaphore(concurrency), asyncio.Lock()
-        self._gap_s, self._timeout_s, self._next_at = 1 / rate if rate else 0.0, timeout_s, 0.0
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._gap_s, self._next_at = 1 / rate if rate else 0.0, 0.0
 
-    async def run(self, work: Callable[[], Coroutine[Any, Any, T]], began: Callable[[], None] | None = None) -> T:
+    @contextlib.asynccontextmanager
+    async def enter(self) -> AsyncIterator[None]:
         async with self._room:
             if self._gap_s:
                 async with self._turn:
@@ -39,6 +43,19 @@ class Gate:
                         await asyncio.sleep(wait_s)
                     # Keep to the beat when a timer was a little late, or high rates would never be reached.
                     self._next_at = max(self._next_at, time.monotonic() - 0.002) + self._gap_s
+            yield
+
+
+class Gate:
+    """Each call is a task of its own, so one that ignores its cancellation cannot hold up its caller."""
+
+    def __init__(self, concurrency: int, rate: float | None, timeout_s: float, shared: Entry | None = None) -> None:
+        """`shared` stands for a turnstile that other processes use too."""
+        self._enter, self._timeout_s = shared or Turnstile(concurrency, rate).enter, timeout_s
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def run(self, work: Callable[[], Coroutine[Any, Any, T]], began: Callable[[], None] | None = None) -> T:
+        async with self._enter():
             if began:
                 began()
             task = self._start(work())

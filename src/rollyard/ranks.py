@@ -14,6 +14,7 @@ from rollyard.chat import Chat
 from rollyard.chat.tokenizer import NoTokenizer
 from rollyard.engines.base import Engine
 from rollyard.errors import InputError, RollyardError, describe, require
+from rollyard.fleet.roster import DRAIN_S
 from rollyard.fleet.updates import Mode
 from rollyard.stream import Stream
 from rollyard.types import Batch
@@ -43,7 +44,7 @@ class SharedYard:
 
         self._shared(start)
         if self._yard:
-            self._chat = self._yard._yard._chat
+            self._chat = self._yard._yard._grounds.chat
         elif model := settings.get("model"):
             trust = bool((settings.get("engine_options") or {}).get("trust_remote_code"))
             with contextlib.suppress(NoTokenizer):
@@ -63,6 +64,15 @@ class SharedYard:
         """The only call that a rank may make alone."""
         if self._yard:
             self._yard.close()
+
+    def health(self) -> dict[str, str]:
+        return self._shared(lambda: self._own.health())
+
+    def add_engine(self, engine: str | Engine) -> None:
+        self._shared(lambda: self._own.add_engine(engine))
+
+    def remove_engine(self, engine: str | Engine, *, drain_s: float = DRAIN_S) -> None:
+        self._shared(lambda: self._own.remove_engine(engine, drain_s=drain_s))
 
     def generate(self, prompts: Any, **settings: Any) -> Batch:
         return self._shared(lambda: self._own.generate(prompts, **settings))

@@ -289,6 +289,12 @@ class Batch:
             min(shares, key=lambda share: (len(share), sum(sizes[each] for each in share))).append(position)
         return Batch([self.groups[position] for position in sorted(shares[index])], self.seed, self._chat)
 
+    def to_ray(self, shares: int = 1) -> list[Any]:
+        """Each of that many shares in Ray's object store. An actor reads its arrays there, without a copy."""
+        from rollyard.store.objects import to_ray
+
+        return to_ray(self, shares)
+
     def to_arrow(self) -> "pa.Table":
         """The columns of an output file: one row for each segment."""
         from rollyard.store.columns import to_table

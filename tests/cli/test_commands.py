@@ -128,11 +128,14 @@ def test_the_flags_are_pinned():
         "--repetition-penalty --stop --ignore-eos --routed-experts --reward --reward-timeout --agent --tools "
         "--max-turns --max-tool-tokens --tool-format --thinking --sandbox --limit "
         "--prompt-column --answer-column --chat --chat-template --encoding --split --subset --backend --dtype "
-        "--engine-option --scheduler --concurrency --stall --pool-wait --probe --resume --overwrite --config",
+        "--engine-option --replicas --tp --prefill --ray --nodes --executor --workers "
+        "--scheduler --concurrency --stall --pool-wait --probe --resume --overwrite --config",
+        "up": "--model --backend --replicas --tp --prefill --ray --nodes --executor --dtype --engine-option --host "
+        "--port --endpoints --logs --config",
         "show": "out --row --sample --model --ids --summary",
         "doctor": "--engine --model --backend --engine-option --temperature",
         "bench": "workload --engine --engine-option --policy --replicas --model --gpu --tp --memory-share --prompts "
-        "-n --n --seed --max-context --max-pause --json --plot",
+        "-n --n --seed --max-context --max-pause --ray --rows --max-tokens --json --plot",
         "plan": "workload --replicas --like --model --gpu --tp --memory-share --prompts -n --n --split --json",
         "serve": "--engine --picker --host --port --scheduler --pool-wait --engine-option",
     }

@@ -4,6 +4,7 @@ import pytest
 
 from rollyard.engines.contract import EngineContract
 from rollyard.engines.registry import make_engines
+from rollyard.serve.embedded import Routes
 
 
 class TestServers(EngineContract):
@@ -24,3 +25,16 @@ class TestEmbedded(EngineContract):
         (engine,) = make_engines([], model, None, {})
         yield engine
         await engine.close()
+
+
+class TestEmbeddedServer(EngineContract):
+    @pytest.fixture
+    async def engine(self, model):
+        (inner,) = make_engines([], model, None, {})
+        await inner.start()
+        runner = await Routes(inner, "key", None).serve("127.0.0.1", 0)
+        (engine,) = make_engines([f"127.0.0.1:{runner.addresses[0][1]}"], None, None, {"api_key": "key"})
+        yield engine
+        await engine.close()
+        await runner.cleanup()
+        await inner.close()

@@ -3,7 +3,7 @@ import pytest
 from fake import rows
 from rollyard import Sampling, SetupError, Yard
 from rollyard.engines import Load
-from rollyard.fleet.health import Patience, Pulse
+from rollyard.fleet.pulse import Patience, Pulse
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 
 PEERS = Path(__file__).resolve().parents[2] / ".peers"
+PRETENDED_GPUS = Path(__file__).resolve().parent / "pretended_gpus"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADMIN_KEY = "a-key-for-tests"
 ENV = {

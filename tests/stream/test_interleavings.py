@@ -1,7 +1,6 @@
 """The real stream, fleet and schedule in virtual time, under random updates, faults and checkpoints."""
 
 import asyncio
-import dataclasses
 import json
 import logging
 import random
@@ -15,6 +14,7 @@ import pytest
 from fake import logprob
 from rollyard import AsyncYard, RollyardError, Sampling
 from rollyard.engines import Control, Engine, Failed, Info, Load, Refused, Unavailable
+from rollyard.fleet.pulse import Patience
 from trainable import STEP, versions_of
 
 RUNS, PARTS = 1000, 4
@@ -175,8 +175,8 @@ async def train(seed):
         await yard._step("load", version, mode, f"/elsewhere/{version}")
 
     async def open_yard():
-        made = AsyncYard(replicas, probe=False, pool_wait_s=5, concurrency=rng.choice([None, 3]))
-        made._patience = dataclasses.replace(made._patience, least_s=2, first_s=10)
+        made = AsyncYard(replicas, probe=False, concurrency=rng.choice([None, 3]))
+        object.__setattr__(made._grounds.plan.blueprint, "patience", Patience(least_s=2, first_s=10, pool_s=5))
         return await made.__aenter__()
 
     yard, chaos = await open_yard(), asyncio.create_task(havoc())

@@ -16,22 +16,23 @@ import numpy as np
 import uvloop
 from aiohttp import web
 
+from rollyard.grounds import allow_sockets
 from rollyard.types import Sampling
-from rollyard.yard import AsyncYard, allow_sockets
+from rollyard.yard import AsyncYard
 
 PROMPT_TOKENS, EVENTS, EVENT_TOKENS = 1000, 16, 16
 _BODY = {"model": "m", "max_tokens": EVENTS * EVENT_TOKENS, "logprobs": 0, "stream": True}
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, count: int, size: int) -> None:
     """vLLM's `/v1/completions`, which all three can speak, with no model behind it. It ends with its parent."""
 
     def event(finish: str | None) -> bytes:
-        choice = {"index": 0, "text": "", "token_ids": [1234] * EVENT_TOKENS, "finish_reason": finish}
-        choice["logprobs"] = {"token_logprobs": [-0.12345678] * EVENT_TOKENS}
+        choice = {"index": 0, "text": "", "token_ids": [1234] * size, "finish_reason": finish}
+        choice["logprobs"] = {"token_logprobs": [-0.12345678] * size}
         return b"data: %s\n\n" % msgspec.json.encode({"id": "c", "object": "text_completion", "choices": [choice]})
 
-    events = [event(None)] * (EVENTS - 1) + [event("length") + b"data: [DONE]\n\n"]
+    events = [event(None)] * (count - 1) + [event("length") + b"data: [DONE]\n\n"]
 
     async def answer(request: web.BaseRequest) -> web.StreamResponse:
         await request.read()
@@ -53,9 +54,9 @@ def serve(descriptor: int) -> None:
 
 
 @contextlib.contextmanager
-def _server() -> Iterator[str]:
+def bare_server(events: int = EVENTS, event_tokens: int = EVENT_TOKENS) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-        program = f"from rollyard.bench.client import serve; serve({listener.fileno()})"
+        program = f"from rollyard.bench.client import serve; serve({listener.fileno()}, {events}, {event_tokens})"
         with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
@@ -102,7 +103,7 @@ def compare_clients(requests: int) -> dict[str, dict[str, Any]]:
         tokens = await client(url, prompts)
         return {"seconds": time.monotonic() - began, "cpu_seconds": time.process_time() - cpu, "tokens": tokens}
 
-    with _server() as url:
+    with bare_server() as url:
         for name, client in clients.items():
             figures[name] = uvloop.run(timed(client, url))
     return figures

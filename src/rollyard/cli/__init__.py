@@ -14,6 +14,7 @@ from rollyard.cli.plan import plan
 from rollyard.cli.run import run
 from rollyard.cli.serve import serve
 from rollyard.cli.show import show
+from rollyard.cli.up import up
 from rollyard.errors import RollyardError, Stopped
 
 app = typer.Typer(
@@ -23,7 +24,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, show, doctor, bench, plan, serve):
+for command in (run, show, doctor, bench, plan, serve, up):
     app.command()(command)
 
 

@@ -1,7 +1,7 @@
 """`rollyard bench`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +14,8 @@ def bench(
         str,
         typer.Argument(
             help="gsm8k, hotpotqa, musique, quality, arxiv, scotus_xl, geo3k, searchr1, reasoning, agents, "
-            "an output file or an agentic trace to replay, or `client` for the cost of the client itself."
+            "an output file or an agentic trace to replay; `client` for the client's own cost, or `executors` for "
+            "vLLM's, on GSM8K."
         ),
     ],
     engines: options.Engines = None,
@@ -37,6 +38,9 @@ def bench(
     seed: Annotated[int, typer.Option(help="Of the workload's lengths.")] = 0,
     max_context: options.MaxContext = None,
     max_pause: options.MaxPause = None,
+    ray: Annotated[str, typer.Option(metavar="ADDRESS", help="For `executors`: the Ray cluster.")] = "auto",
+    rows: Annotated[str | None, typer.Option(metavar="FILE", help="For `executors`: other prompts.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="For `executors`: of each sample.")] = 1024,
     json: options.Json = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -44,6 +48,11 @@ def bench(
     options.check_writable(json, plot)
     if workload == "client":
         return _client(prompts or 1024, json)
+    if workload == "executors":
+        if not model or engines:
+            raise InputError("bench executors launches vLLM itself: pass --model, and no --engine")
+        shape = {"prompts": prompts or 128, "n": n, "replicas": replicas or 1, "tp": tp, "ray": ray, "rows": rows}
+        return _executors(json, max_tokens, model=model, options=options.engine_options(engine_option), **shape)
     import dataclasses
 
     import uvloop
@@ -83,6 +92,29 @@ def bench(
     if plot:
         present.plot(plot, title, outcomes)
     return None
+
+
+def _executors(json: Path | None, max_tokens: int, **settings: Any) -> None:
+    import uvloop
+
+    from rollyard.bench import executors, present
+    from rollyard.types import Sampling
+
+    trial = executors.Trial(sampling=Sampling(max_tokens=max_tokens), **settings)
+    found = uvloop.run(executors.compare_executors(trial))
+    timed = {name: ways for name, ways in found.items() if not isinstance(ways, str)}
+    cells = [(name, way, t, t.tokens / t.seconds) for name, ways in timed.items() for way, t in ways.items()]
+    best = max(rate for *_, rate in cells)
+    rows = [
+        (f"{n}, {w}", f"{t.seconds:.1f}", f"{t.tokens:,.0f}", f"{r:,.1f}", f"{r / best:.2f}") for n, w, t, r in cells
+    ]
+    print(f"{trial.prompts} prompts of {trial.n} samples on vLLM, measured: the median of {executors.ROUNDS} rounds")
+    print(present.table(("executor", "seconds", "tokens", "tokens/s", "to the best"), rows))
+    refused = {name: why for name, why in found.items() if isinstance(why, str)}
+    for name, why in refused.items():
+        print(f"{name} did not run: {why}")
+    figures = {name: {way: timing._asdict() for way, timing in ways.items()} for name, ways in timed.items()}
+    options.write_json(json, {"prompts": trial.prompts, "n": trial.n, "executors": figures, "refused": refused})
 
 
 def _client(requests: int, json: Path | None) -> None:

@@ -8,7 +8,7 @@ import typer
 
 import rollyard
 from rollyard.cli import options
-from rollyard.errors import RollyardError
+from rollyard.errors import InputError, RollyardError
 
 _EXTRAS = {
     "torch": ("local", "the embedded engine"),
@@ -32,6 +32,7 @@ def doctor(
     import uvloop
 
     from rollyard.engines.registry import make_engines
+    from rollyard.fleet import discovery
     from rollyard.fleet.doctor import examine
 
     _describe_installation()
@@ -39,7 +40,10 @@ def doctor(
     if not (engines or model):
         print("Pass --engine URL or --model NAME to check those too.")
         return
-    pool = make_engines(engines or (), model, backend, options.engine_options(engine_option))
+    urls = [url for item in engines or () for url in (discovery.read(item) if discovery.is_source(item) else [item])]
+    if engines and not urls:
+        raise InputError(f"{', '.join(engines)} lists no replica")
+    pool = make_engines(urls, model, backend, options.engine_options(engine_option))
     for diagnosis in uvloop.run(examine(pool, temperature)):
         print(f"\n{diagnosis.engine.name}")
         if info := diagnosis.info:

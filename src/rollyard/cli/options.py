@@ -11,7 +11,11 @@ from rollyard.errors import InputError
 
 Engines = Annotated[
     list[str] | None,
-    typer.Option("--engine", metavar="URL", help="A vLLM or SGLang server, or prefill=URL. Repeat it for a pool."),
+    typer.Option(
+        "--engine",
+        metavar="URL",
+        help="A server, prefill=URL, or a list: file:PATH, dns://NAME:PORT. Repeat it for more.",
+    ),
 ]
 Scheduler = Annotated[
     str,
@@ -26,7 +30,7 @@ Model = Annotated[
 ]
 Backend = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="What runs --model in this process: local (default), vllm, sglang or a plug-in."),
+    typer.Option(metavar="NAME", help="What runs --model: local (default), vllm, sglang or a plug-in."),
 ]
 EngineOptions = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="A setting of the back end. Repeat it for more.")
@@ -79,6 +83,17 @@ def read_config(context: typer.Context, path: Path | None) -> None:
     context.default_map = defaults
 
 
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE.yaml", callback=read_config, is_eager=True, help="Flags from a file.")
+]
+Replicas = Annotated[int | None, typer.Option(min=1, help="Launch this many servers of --backend.")]
+Tp = Annotated[int, typer.Option("--tp", min=1, help="GPUs that each launched replica is tensor parallel over.")]
+Prefill = Annotated[int, typer.Option(min=0, help="Launch this many more, which only compute prompts.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, such as auto.")]
+Nodes = Annotated[int | None, typer.Option(min=1, help="That each replica spans; as few as it fits on unless given.")]
+Executor = Annotated[
+    str | None, typer.Option(metavar="mp|ray", help="vLLM's workers: its own processes, or its own Ray actors.")
+]
 Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="The simulated GPU, such as h100 or h200.")]
 SimulatedModel = Annotated[
     str | None, typer.Option("--model", metavar="NAME_OR_DIR", help="The simulated model; only its config is read.")

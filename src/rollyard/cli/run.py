@@ -72,6 +72,15 @@ def run(
     backend: options.Backend = None,
     dtype: Annotated[str | None, Option(help="Of a model that runs here; float32 on a CPU unless given.")] = None,
     engine_option: options.EngineOptions = None,
+    replicas: options.Replicas = None,
+    tp: options.Tp = 1,
+    prefill: options.Prefill = 0,
+    ray: options.Ray = None,
+    nodes: options.Nodes = None,
+    executor: options.Executor = None,
+    workers: Annotated[
+        int, Option(min=0, help="Processes, or actors with --ray, for episodes, tools and rewards.")
+    ] = 0,
     scheduler: options.Scheduler = "rollyard",
     concurrency: Annotated[
         int | None, Option(metavar="SAMPLES", help="Open at once: 512 for each replica, and at least 4,096.")
@@ -81,9 +90,7 @@ def run(
     probe: Annotated[bool, Option(help="Check the replicas' weights and logprobs with tiny requests.")] = True,
     resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
-    config: Annotated[
-        Path | None, Option(metavar="FILE.yaml", callback=options.read_config, is_eager=True, help="Flags from a file.")
-    ] = None,
+    config: options.Config = None,
 ) -> None:
     """Generate and score samples for each prompt.
 
@@ -140,6 +147,13 @@ def run(
         probe=probe,
         sandbox=sandbox,
         scheduler=scheduler,
+        replicas=replicas,
+        tp=tp,
+        prefill=prefill,
+        ray=ray,
+        nodes=nodes,
+        executor=executor,
+        workers=workers,
     )
     job = FileRun(
         prompts, out, "resume" if resume else "overwrite" if overwrite else "new", call, seed is not None, dtype

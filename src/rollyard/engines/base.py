@@ -26,6 +26,14 @@ class Unavailable(RollyardError):
     """The replica takes no work for now. The request goes elsewhere, and this does not count against it."""
 
 
+class Unreachable(Unavailable):
+    """Nothing takes a connection at its address."""
+
+
+class Unanswered(Unavailable):
+    """It took a call, and gave no answer in time."""
+
+
 class Failed(RollyardError):
     """The request broke off. It goes on from its tokens, a limited number of times."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollyard.engines.base import Engine, Info, Load, Output, Request
+from rollyard.engines.embedded_http import EmbeddedServer
 from rollyard.engines.http import Connection, HttpEngine
 from rollyard.engines.sglang_control import model_info
 from rollyard.engines.sglang_http import SglangServer
@@ -24,10 +25,12 @@ class Server(Engine):
         super().__init__(self._connection.name)
         self._sglang = SglangServer(self._connection, seeds=seeds, experts_per_token=experts_per_token)
         self._vllm = VllmServer(self._connection, seeds=seeds)
+        self._embedded = EmbeddedServer(self._connection)
         self.adapter: HttpEngine = self._vllm
 
     async def start(self) -> Info:
-        self.adapter = self._sglang if await model_info(self._connection) else self._vllm
+        found = await model_info(self._connection)
+        self.adapter = self._embedded if "rollyard" in found else self._sglang if found else self._vllm
         self.control = self.adapter.control
         return await self.adapter.start()
 

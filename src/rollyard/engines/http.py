@@ -19,7 +19,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unavailable
+from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unanswered, Unavailable, Unreachable
 from rollyard.errors import InputError, RollyardError, describe
 from rollyard.types import NO_TOKENS
 
@@ -166,9 +166,9 @@ class Connection:
             ):
                 content = await reply.read()
         except TimeoutError as error:
-            raise Unavailable(f"gave no answer to {route} in {CONTROL_TIMEOUT_S:.0f} s") from error
+            raise Unanswered(f"gave no answer to {route} in {CONTROL_TIMEOUT_S:.0f} s") from error
         except (aiohttp.ClientError, OSError) as error:
-            raise Unavailable(f"cannot be reached ({error})") from error
+            raise Unreachable(f"cannot be reached ({error})") from error
         if admin and reply.status in (401, 403):
             raise Forbidden(f"answered {route} with {reply.status}: {_message(content)}")
         if not reply.ok:
@@ -205,7 +205,7 @@ class Connection:
         try:
             response = await self._http.post(url, data=_encode(body), headers=headers)
         except aiohttp.ClientConnectorError as error:
-            raise Unavailable(f"cannot be reached ({error})") from error
+            raise Unreachable(f"cannot be reached ({error})") from error
         except (aiohttp.ClientError, OSError) as error:
             raise Failed(f"dropped the connection ({describe(error)})") from error
         content = response.content

@@ -1,5 +1,6 @@
 """From what a user names to engines. Another package adds a back end in the entry point group `rollyard.engines`."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
@@ -9,6 +10,7 @@ from rollyard.engines.base import Engine
 from rollyard.errors import InputError, SetupError, describe, require
 
 GROUP = "rollyard.engines"
+SOURCE = re.compile(r"(prefill=|decode=)?(file|dns):(.+)", re.DOTALL)  # a list of replicas that is watched
 _IN_PROCESS = {
     "local": "rollyard.engines.embedded:EmbeddedEngine",
     "vllm": "rollyard.engines.vllm_local:VllmEngine",
@@ -55,6 +57,8 @@ def _server(url: str, backend: str | None, options: Mapping[str, Any]) -> Engine
         raise InputError(f"an engine is a URL or a rollyard.engines.Engine, not {url!r}")
     if backend == "local":
         raise InputError("the local back end runs in this process, and takes no --engine")
+    if SOURCE.fullmatch(url):
+        raise InputError(f"{url} is a list of replicas, and only the URL of one can stand here")
     role, _, rest = url.partition("=")
     if role in ("prefill", "decode"):
         engine = _server(rest, backend, options)

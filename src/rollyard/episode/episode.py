@@ -27,7 +27,7 @@ from rollyard.tools.base import Tool
 from rollyard.types import Finish, Message, Prompt, Sample, Sampling, ToolCall, ToolUse, Turn, as_tokens
 
 Agent = Callable[["Episode"], Awaitable[Any]]
-_ids = itertools.count(secrets.randbits(30) << 32)  # several processes may share a fleet
+episode_ids = itertools.count(secrets.randbits(30) << 32)  # several processes may share a fleet
 
 
 class Halted(BaseException):
@@ -45,15 +45,16 @@ class Episode:
         group: int,
         saved: dict[int, Reply] | None,
         deadline: float | None,
+        given_id: int | None = None,
     ) -> None:
-        self._deadline = deadline
+        self._deadline, self._keyed = deadline, given_id is not None
         self._asking: tuple[Transcript, int, Sampling, Reply | None] | None = None
         self.state: dict[Any, Any] = {}
         self._stage, self._prompt, self._sample, self._saved = stage, prompt, sample, saved
         self._context = Context(stage, prompt, group)
         self._metadata: dict[str, Any] | None = None
         self._finish: Finish = "stop"
-        self._id, self._single = next(_ids), False
+        self._id, self._single = next(episode_ids) if given_id is None else given_id, False
         self._busy: asyncio.Task[Any] | None = None
         self._over = self._cut = False
         self._asked: list[tuple[Transcript, int, Sampling, Reply]] = []
@@ -193,8 +194,9 @@ class Episode:
             self._id, transcript.digest, *tokens, sampling, most, seed, budget, self._single, transcript.images
         )
         order.deadline = self._deadline
-        if self._saved:
-            order.begun = self._saved.pop(_key(transcript, len(transcript), sampling), None)
+        if self._saved or self._keyed:
+            order.key = _key(transcript, len(transcript), sampling)
+            order.begun = self._saved.pop(order.key, None) if self._saved else None
         if order.begun is not None and order.begun.finish in ("stop", "length"):
             reply = order.begun
         else:

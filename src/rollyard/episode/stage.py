@@ -6,7 +6,8 @@ from typing import Literal, get_args
 from rollyard.chat import Chat
 from rollyard.chat.calls import Format, Parser
 from rollyard.errors import InputError
-from rollyard.fleet.remote import AnyFleet
+from rollyard.fleet import Fleet
+from rollyard.fleet.link import FleetLink
 from rollyard.gate import check_positive
 from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt
@@ -32,7 +33,7 @@ class Rules:
 
 @dataclass(slots=True)
 class Stage:
-    fleet: AnyFleet
+    fleet: Fleet | FleetLink
     chat: Chat | None
     toolbox: Toolbox
     rules: Rules

@@ -35,6 +35,7 @@ class Part(NamedTuple):
     digest: int
     saved: dict[int, Reply] | None
     deadline: float | None
+    id: int | None = None  # given if its worker may be lost: the fleet then keeps its turns under this
 
 
 class Troupe:
@@ -74,6 +75,10 @@ class Troupe:
     def forget(self, number: int) -> None:
         self._episodes.pop(number, None)
 
+    async def flush(self) -> None:
+        """Wait until the samples that have begun have given the fleet their orders."""
+        await self.stage.fleet.flush()
+
     async def close(self) -> None:
         pass
 
@@ -87,6 +92,7 @@ class Kit:
     rules: Rules
     chat: tuple[Any, ...] | None
     sandbox: str
+    scoring: tuple[Any, ...] | None = None  # the arguments of a `Scorer`, if it is to score too
 
 
 def packed(agents: Mapping[str, Any], tools: Sequence[Any], forced: bool) -> tuple[dict[str, Any], list[Any]] | None:
@@ -102,19 +108,41 @@ def packed(agents: Mapping[str, Any], tools: Sequence[Any], forced: bool) -> tup
     return {name: pack(agent) for name, agent in agents.items()}, list(map(pack, tools))
 
 
+class Parcels:
+    """A prompt is pickled once for its group, whose samples come one after another."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Prompt | None, bytes | None] = None, None
+
+    def of(self, prompt: Prompt) -> bytes | None:
+        if self._last[0] is not prompt:
+            self._last = prompt, None
+            with contextlib.suppress(Exception):
+                self._last = prompt, cloudpickle.dumps(prompt)
+        return self._last[1]
+
+
+def unwrapped(answer: bytes | str) -> Candidate:
+    """From what `Venue.play` returns."""
+    if isinstance(answer, str):
+        raise Halted(answer)
+    sample, messages = cloudpickle.loads(answer)
+    return Candidate(sample, lambda: messages)
+
+
 class RemoteTroupe(Troupe):
     """A row that cannot be sent is played here."""
 
     def __init__(self, stage: Stage, cast: Cast, channel: Channel) -> None:
         super().__init__(stage, cast)
         self._channel, self._number = channel, next(_hired)
-        self._last: tuple[Prompt | None, bytes | None] = None, None
+        self._parcels = Parcels()
 
     @classmethod
     async def hire(cls, stage: Stage, cast: Cast, channel: Channel, kit: Kit, forced: bool) -> Troupe:
         troupe = cls(stage, cast, channel)
         try:
-            await channel.call("hire", troupe._number, kit)
+            await channel.call("venue.hire", troupe._number, kit)
         except RollyardError as error:
             if forced:
                 raise InputError(f"the agent and tools cannot be loaded in another process: {error}") from error
@@ -123,33 +151,26 @@ class RemoteTroupe(Troupe):
         return troupe
 
     async def play(self, number: int, part: Part) -> Candidate:
-        if self._last[0] is not part.prompt:
-            self._last = part.prompt, None
-            with contextlib.suppress(Exception):
-                self._last = part.prompt, cloudpickle.dumps(part.prompt)
-        if self._last[1] is None:
+        if (prompt := self._parcels.of(part.prompt)) is None:
             return await super().play(number, part)
         try:
-            answer = await self._channel.call("play", self._number, number, self._last[1], *part[1:])
+            answer = await self._channel.call("venue.play", self._number, number, prompt, *part[1:])
         except Gone as error:
             raise Halted(str(error)) from None
         except RollyardError as error:
             return self.give_up(number, part, f"{error}; pass isolate_agent=False")
-        if isinstance(answer, str):
-            raise Halted(answer)
-        sample, messages = cloudpickle.loads(answer)
-        return Candidate(sample, lambda: messages)
+        return unwrapped(answer)
 
     async def progress(self) -> Progress:
         theirs = {}
         with contextlib.suppress(RollyardError):
-            theirs = await self._channel.call("progress", self._number)
+            theirs = await self._channel.call("venue.progress", self._number)
         return theirs | await super().progress()
 
     def forget(self, number: int) -> None:
         super().forget(number)
-        self._channel.tell("forget", self._number, number)
+        self._channel.tell("venue.forget", self._number, number)
 
     async def close(self) -> None:
         with contextlib.suppress(RollyardError):
-            await self._channel.call("dismiss", self._number)
+            await self._channel.call("venue.dismiss", self._number)

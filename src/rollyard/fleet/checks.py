@@ -27,6 +27,13 @@ def mismatch(info: Info, reference: Info, reference_name: str) -> Finding | None
     return None
 
 
+def too_short(info: Info, context_tokens: int | None) -> Finding | None:
+    """Samples that are under way may be as long as the pool's context."""
+    if info.context_tokens and context_tokens and info.context_tokens < context_tokens:
+        return Finding("error", f"has a context of {info.context_tokens} tokens, and the pool's is {context_tokens}")
+    return None
+
+
 async def check_models(pool: Sequence[Started], probe: bool) -> list[Finding | None]:
     """For each replica, how it differs from the first."""
     (first, reference), *others = pool

@@ -11,8 +11,10 @@ import numpy as np
 
 from rollyard.engines.gateway import Gateway
 from rollyard.errors import RollyardError, SetupError
+from rollyard.fleet.care import LOAD_S, Care
+from rollyard.fleet.health import Health, sign_of
 from rollyard.fleet.orders import Order, Reply
-from rollyard.fleet.pool import LOAD_S, Pool
+from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
 from rollyard.llmd.endpoints import Member
 from rollyard.llmd.link import Link
@@ -35,13 +37,13 @@ class Delegation:
         self._stale, self._tasks = asyncio.Event(), list[asyncio.Task[None]]()
         self._used_at = 0.0
 
-    async def start(self) -> None:
-        if unfit := [replica.name for replica in self._pool.replicas if not replica.name.startswith("http")]:
+    async def start(self, care: Care) -> None:
+        if unfit := [replica.name for replica in self._pool.members if not replica.name.startswith("http")]:
             raise SetupError(f"llm-d can only choose among servers, and {unfit[0]} is none: pass their URLs")
         await self._announce()
         self._tasks.append(asyncio.create_task(self._keep_announcing()))
         if self._gateway:
-            self._pool.open_front(self._gateway)
+            care.tend(self._pool.open_front(self._gateway))
             self._tasks.append(asyncio.create_task(self._keep_checking()))
 
     async def close(self) -> None:
@@ -59,14 +61,14 @@ class Delegation:
     async def route(self, order: Order, reply: Reply) -> Route | None:
         """None if our own policy is to place this request. It raises `Stopped` if that is not allowed."""
         pool = self._pool
-        if not any(replica.up for replica in pool.replicas):
+        if not any(replica.takes_work for replica in pool.replicas):
             return None
         if pool.front:
             return await self._to_gateway(pool.front)
         tokens = np.concatenate([order.prompt, order.response, np.frombuffer(reply.tokens, np.int32)]).tolist()
         if picked := await self._link.pick(tokens, order.max_tokens - len(reply), pool.versions.current.salt):
             replica = pool.replicas[picked.replica]
-            if replica.up and replica.role != "prefill":
+            if replica.takes_work and replica.role != "prefill":
                 prefiller = None if picked.prefiller is None else pool.replicas[picked.prefiller]
                 return Route(replica, prefiller, picked.pick.report)
             picked.pick.report(False)
@@ -78,14 +80,14 @@ class Delegation:
             return None
         # A replica that is down may answer all the same, with other weights or not at all.
         told = link.setting.endpoints and not self._stale.is_set() and time.monotonic() > link.announced_at + NOTICE_S
-        if not (told or all(replica.up for replica in pool.replicas)):
+        if not (told or all(replica.takes_work for replica in pool.members)):
             return None
-        front.up, self._used_at = True, time.monotonic()
+        front.health, self._used_at = Health.HEALTHY, time.monotonic()
         return Route(front, None, lambda good, *_: link.worked() if good else None)
 
     async def _announce(self) -> None:
         self._stale.clear()
-        up = [(replica, replica.info) for replica in self._pool.replicas if replica.up and replica.info]
+        up = [(replica, replica.info) for replica in self._pool.replicas if replica.takes_work and replica.info]
         if self._gateway:
             self._gateway.front([replica.engine for replica, _ in up if replica.role != "prefill"])
         await self._link.announce(
@@ -107,7 +109,7 @@ class Delegation:
             try:
                 await replica.engine.load()
             except RollyardError as error:
-                pool.take_down(replica, str(error))
+                pool.take_down(replica, sign_of(error), str(error))
             with contextlib.suppress(RollyardError):
                 await pool.admit(replica)
 

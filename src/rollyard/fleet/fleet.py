@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import secrets
 import time
@@ -13,17 +14,19 @@ import numpy as np
 
 from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unavailable
 from rollyard.errors import RollyardError, Stopped
+from rollyard.fleet.blueprint import Blueprint
+from rollyard.fleet.care import Care
 from rollyard.fleet.delegation import Delegation, Route
 from rollyard.fleet.dispatcher import Dispatcher
-from rollyard.fleet.health import Patience
+from rollyard.fleet.legacy import Legacy
 from rollyard.fleet.orders import Order, Reply
 from rollyard.fleet.pairs import Elsewhere, Pair, Pairs
-from rollyard.fleet.pool import Legacy, Pool
+from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Leg, Replica
+from rollyard.fleet.roster import Roster
 from rollyard.fleet.underway import Underway
 from rollyard.fleet.updates import Updates
 from rollyard.schedule import Policy, Ticket
-from rollyard.schedule.choice import Llmd
 from rollyard.types import Event, Sampling, keyed
 
 ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
@@ -40,13 +43,14 @@ class _Turn:
 
 
 class Fleet:
-    def __init__(self, engines: Sequence[Engine], policy: Policy, patience: Patience, probe: bool) -> None:
+    def __init__(self, engines: Sequence[Engine], policy: Policy, blueprint: Blueprint) -> None:
         self._dispatcher = dispatcher = Dispatcher(policy)
-        self.pool = Pool(engines, patience, probe, self._changed, policy.observe, dispatcher.release)
-        self.policy = policy
+        self.pool = Pool(engines, blueprint.patience, blueprint.probe, self._changed)
+        self.policy, self._blueprint, self._care = policy, blueprint, Care(self.pool, policy, dispatcher.release)
+        self.roster = Roster(self.pool, self._care, blueprint)
         self._underway, self._pairs = Underway(), Pairs(self.pool, dispatcher)
         self._delegation: Delegation | None = None
-        self.updates = Updates(self.pool, self._underway, patience, dispatcher.paused)
+        self.updates = Updates(self.pool, self._underway, blueprint.patience, dispatcher.paused)
         self._turns: dict[int, _Turn] = {}
         self._halted: str | None = None
         # All ids have one length, since SGLang aborts by prefix.
@@ -63,7 +67,12 @@ class Fleet:
 
     @property
     def size(self) -> int:
-        return len(self.pool.replicas)
+        return len(self.pool.members)
+
+    @property
+    def blueprint(self) -> Blueprint:
+        """Of the pool as it is now."""
+        return dataclasses.replace(self._blueprint, urls=self.roster.urls, listed=self.roster.listed)
 
     @property
     def has_waiting(self) -> bool:
@@ -73,12 +82,14 @@ class Fleet:
     def is_idle(self) -> bool:
         return not (self._turns or self._underway or self.pool.asleep or self.pool.changing.locked())
 
-    async def start(self, llmd: Llmd | None, api_key: str | None, legacy: Legacy | None = None) -> None:
+    async def start(self, legacy: Legacy | None = None) -> None:
         """With a legacy, it takes the place of a fleet in another process. `close` must follow, even if it fails."""
-        await (self.pool.take_over(legacy) if legacy else self.pool.start())
-        if llmd:
-            self._delegation = Delegation(llmd, self.pool, api_key)
-            await self._delegation.start()
+        await (legacy.pass_to(self.pool) if legacy else self.pool.start())
+        self._care.start()
+        self.roster.start()
+        if llmd := self._blueprint.llmd:
+            self._delegation = Delegation(llmd, self.pool, self._blueprint.options.get("api_key"))
+            await self._delegation.start(self._care)
 
     async def vet(self, sampling: Sampling) -> None:
         await self.pool.vet(sampling)
@@ -95,7 +106,7 @@ class Fleet:
             await asyncio.wait_for(self.pool.changing.acquire(), UPDATE_GRACE_S)
         if self._delegation:
             await self._delegation.close()
-        await self.pool.close()
+        await self._care.close()
 
     def halt(self, reason: str) -> None:
         """End every order, now and from now on, with the tokens that it has."""
@@ -197,7 +208,7 @@ class Fleet:
     def _changed(self, replica: Replica) -> None:
         if self._delegation:
             self._delegation.changed(replica)
-        if replica is not self.pool.front and replica.up:
+        if replica is not self.pool.front and replica.takes_work:
             self._dispatcher.join(replica.index, replica.info.kv_tokens if replica.info else None, replica.role)
         elif replica is not self.pool.front:
             self._dispatcher.leave(replica.index)

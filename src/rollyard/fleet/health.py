@@ -1,61 +1,87 @@
-"""When a silent replica has stalled. Pure: it is told the time and what was seen."""
+"""A replica's health as a state machine. Pure: a state and a sign give the next state."""
 
-from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
 
-from rollyard.engines.base import Load
+from rollyard.engines.base import Unanswered, Unreachable
+from rollyard.errors import RollyardError
 
-
-@dataclass(frozen=True, slots=True)
-class Patience:
-    """A stall is a silence longer than all three of `least_s`, `steps` usual steps and `repeats` earlier silences."""
-
-    least_s: float = 15.0
-    steps: float = 100.0
-    repeats: float = 4.0
-    first_s: float = 600.0  # before any replica has shown its step: it may be compiling kernels
-    pool_s: float = 60.0  # how long work waits while no replica is up
+# Times the pool's usual time for the same work. The gap keeps a replica from changing state at each timing.
+SLOW_FROM, SLOW_UNTIL = 2.0, 1.5
 
 
-class Pulse:
-    """One replica's signs of life while it has work of ours."""
+class Health(StrEnum):
+    STARTING = auto()  # it has not answered yet
+    HEALTHY = auto()
+    SLOW = auto()  # it serves, and the schedule gives it less
+    DRAINING = auto()  # it finishes what it has, and still takes updates
+    DEAD = auto()  # nothing listens at its address
+    HUNG = auto()  # it listens, but makes no token
+    FAILING = auto()  # it answers with errors, or somebody else has paused it
+    RESTARTED = auto()  # it is a new process, with its first weights
+    BEHIND = auto()  # it works, and only lacks the current weights
+    UNFIT = auto()  # it is not the pool's model, or is wrongly set up
+    LEFT = auto()
 
-    def __init__(self, patience: Patience, now: float) -> None:
-        self._patience = patience
-        self._heard = self._alive = now
-        self._longest_s = 0.0
-        self._counter: int | None = None
-        self.step_s: float | None = None
+    @property
+    def takes_work(self) -> bool:
+        return self in (Health.HEALTHY, Health.SLOW)
 
-    def idle(self, now: float) -> None:
-        """Silence counts from here, as there was nothing to say before."""
-        self._heard = self._alive = now
+    @property
+    def is_up(self) -> bool:
+        return self.takes_work or self is Health.DRAINING
 
-    def heard(self, now: float, tokens_each: float) -> None:
-        """Since the last such call, the requests that made progress made this many tokens each."""
-        gap_s = now - self._heard
-        step_s = gap_s / max(tokens_each, 1.0)
-        self.step_s = step_s if self.step_s is None else 0.8 * self.step_s + 0.2 * step_s
-        self._longest_s = max(self._longest_s, gap_s)
-        self._heard = self._alive = now
 
-    def observed(self, now: float, load: Load) -> bool:
-        """Whether the replica's own figures show that it works, or that it has been paused."""
-        before, self._counter = self._counter, load.tokens
-        alive = load.paused or (before is not None and load.tokens is not None and load.tokens != before)
-        if load.paused:
-            self._heard = now
-        if alive:
-            self._alive = now
-        return alive
+class Sign(Enum):
+    PASSED = auto()  # every check, with the current weights
+    LAGS = auto()
+    KEEPS_UP = auto()
+    UNREACHABLE = auto()
+    SILENT = auto()
+    ERRS = auto()
+    FORGOT = auto()  # its label or its counters are those of a new process
+    LACKS_WEIGHTS = auto()
+    REJECTED = auto()
+    DISMISSED = auto()
+    EMPTIED = auto()
 
-    def answered(self, now: float) -> None:
-        self._alive = now
 
-    def silence_s(self, now: float) -> float:
-        return now - self._alive
+_SERVING = {Health.HEALTHY, Health.SLOW}
+_OUT = set(Health) - _SERVING - {Health.DRAINING, Health.LEFT}
+_KNOWN = _SERVING | _OUT - {Health.STARTING}
+# For each sign: the states that it changes, and into which.
+_MOVES: dict[Sign, list[tuple[set[Health], Health]]] = {
+    Sign.PASSED: [(_OUT, Health.HEALTHY)],
+    Sign.LAGS: [({Health.HEALTHY}, Health.SLOW)],
+    Sign.KEEPS_UP: [({Health.SLOW}, Health.HEALTHY)],
+    Sign.UNREACHABLE: [(_KNOWN, Health.DEAD)],
+    Sign.SILENT: [(_SERVING, Health.HUNG), ({Health.BEHIND}, Health.FAILING)],
+    Sign.ERRS: [(_KNOWN - {Health.HUNG}, Health.FAILING)],
+    Sign.FORGOT: [(_KNOWN - {Health.BEHIND, Health.UNFIT}, Health.RESTARTED)],
+    Sign.LACKS_WEIGHTS: [(_SERVING | _OUT, Health.BEHIND)],
+    Sign.REJECTED: [(_SERVING | _OUT, Health.UNFIT)],
+    Sign.DISMISSED: [(_SERVING, Health.DRAINING), (_OUT, Health.LEFT)],
+    Sign.EMPTIED: [],
+}
+_HARMLESS = {Sign.PASSED, Sign.LAGS, Sign.KEEPS_UP, Sign.DISMISSED}
 
-    def limit_s(self, pool_step_s: float | None) -> float:
-        patience, step_s = self._patience, self.step_s or pool_step_s
-        if step_s is None:
-            return patience.first_s
-        return max(patience.least_s, patience.steps * step_s, patience.repeats * self._longest_s)
+
+def after(health: Health, sign: Sign) -> Health:
+    if health is Health.DRAINING and sign not in _HARMLESS:
+        return Health.LEFT
+    return next((to for states, to in _MOVES[sign] if health in states), health)
+
+
+def sign_of(fault: RollyardError) -> Sign:
+    if isinstance(fault, Unreachable):
+        return Sign.UNREACHABLE
+    return Sign.SILENT if isinstance(fault, Unanswered) else Sign.ERRS
+
+
+def paces(slowness: dict[int, float]) -> dict[int, Sign]:
+    """From each replica's time for the same work. One between the two bounds gets no sign."""
+    usual = sorted(slowness.values())[(len(slowness) - 1) // 2] if slowness else 0.0
+    return {
+        replica: Sign.LAGS if own > SLOW_FROM * usual else Sign.KEEPS_UP
+        for replica, own in slowness.items()
+        if not SLOW_UNTIL * usual < own <= SLOW_FROM * usual
+    }

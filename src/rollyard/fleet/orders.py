@@ -40,3 +40,4 @@ class Order(msgspec.Struct):
     images: Sequence[Image] = ()
     begun: Reply | None = None
     deadline: float | None = None  # on the monotonic clock
+    key: int = 0  # from a worker: by what an episode that is played again would ask for this turn

@@ -62,7 +62,7 @@ class Pairs:
             self._arrived(ticket)
 
     def _prefillers(self) -> list[Replica]:
-        return [replica for replica in self._pool.prefillers if replica.up]
+        return [replica for replica in self._pool.prefillers if replica.takes_work]
 
     async def _split(self, pair: Pair, must: bool) -> bool:
         """False if the decoding replica is to compute the context itself after all."""
@@ -92,7 +92,7 @@ class Pairs:
 
     async def _prefill(self, pair: Pair, must: bool, handoff: asyncio.Future[dict[str, Any]]) -> RollyardError | None:
         queued, ticket, out = time.time(), prefill_of(pair.ticket, self._shunned), Output()
-        if pair.prefiller and pair.prefiller.up and pair.prefiller.index != self._shunned:
+        if pair.prefiller and pair.prefiller.takes_work and pair.prefiller.index != self._shunned:
             return await self._leg(pair, pair.prefiller, out, handoff, queued)
         placed = self._dispatcher.submit(ticket)
         try:

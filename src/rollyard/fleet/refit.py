@@ -47,10 +47,14 @@ async def resume(replica: Replica) -> None:
     replica.pulse.idle(time.monotonic())
 
 
+def holds(replica: Replica, release: Release) -> bool:
+    held = replica.release is release or release.version == 0
+    return held and replica.weights == release.label and not (replica.tainted or replica.asleep)
+
+
 async def catch_up(replica: Replica, release: Release, limit_s: float) -> str | None:
     """Bring a replica that has just answered to this release. Returns why that could not be done."""
-    held = replica.release is release or release.version == 0
-    if held and replica.weights == release.label and not (replica.tainted or replica.asleep):
+    if holds(replica, release):
         return None
     if release.folder is None:
         return "they are in no folder"

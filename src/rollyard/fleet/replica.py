@@ -1,4 +1,4 @@
-"""One replica's state: starting, up or down, and the requests of ours that it has."""
+"""What is known of one replica, and the requests of ours that it has."""
 
 import asyncio
 import time
@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Role, Unavailable
 from rollyard.engines.control import Control
 from rollyard.errors import RollyardError, SetupError, Stopped, describe
-from rollyard.fleet.health import Pulse
+from rollyard.fleet.health import Health
+from rollyard.fleet.pulse import Pulse
 from rollyard.fleet.versions import Mark, Release
 
 
@@ -36,15 +37,14 @@ class Replica:
     def __init__(self, index: int, engine: Engine, pulse: Pulse) -> None:
         self.index, self.engine, self.pulse = index, engine, pulse
         self.info: Info | None = None
-        self.up = False
+        self.health = Health.STARTING
         self.fault = "has not started"  # why it is not up
-        self.stalled = False
+        self.closed = False  # it has left, and nothing of it is open
         self.raw_logprobs: bool | None = None  # None until it has been probed
         self.weights: str | None = None  # the label that it last gave
         self.release: Release | None = None  # what it is known to hold
         self.loaded: str | None = None  # the last folder that it was given, which SGLang then takes for its name
         self.starts = 0
-        self.behind = False  # it is down, but answers, and only lacks the weights
         self.tainted = False  # an update broke off, so it is paused by us and its label says nothing
         self.asleep = False
         self.doubted = False  # a request has broken off, so it may have restarted
@@ -62,6 +62,22 @@ class Replica:
     @property
     def name(self) -> str:
         return self.engine.name
+
+    @property
+    def up(self) -> bool:
+        return self.health.is_up
+
+    @property
+    def takes_work(self) -> bool:
+        return self.health.takes_work
+
+    @property
+    def has_left(self) -> bool:
+        return self.health is Health.LEFT
+
+    @property
+    def behind(self) -> bool:
+        return self.health is Health.BEHIND
 
     @property
     def role(self) -> Role:

@@ -16,8 +16,9 @@ from rollyard.engines.base import Refused
 from rollyard.engines.control import Bucket, Receiver, Rendezvous, Traits
 from rollyard.errors import InputError, RollyardError, SetupError, describe
 from rollyard.fleet import probes, refit
-from rollyard.fleet.health import Patience
+from rollyard.fleet.health import Sign
 from rollyard.fleet.pool import Pool
+from rollyard.fleet.pulse import Patience
 from rollyard.fleet.replica import Leg, Replica
 from rollyard.fleet.underway import Underway
 from rollyard.fleet.versions import Release
@@ -91,7 +92,7 @@ class Updates:
                 targets = [Target(r.index, r.name, r.starts, found[r]) for r in pool.replicas if r in found]
                 return Survey(pool.versions.version, pool.info.models, pool.versions.current.folder, targets)
             if time.monotonic() > limit:
-                reasons = (f"{r.name} {faults.get(r) or r.fault}" for r in pool.replicas[:4])
+                reasons = (f"{r.name} {faults.get(r) or r.fault}" for r in pool.members[:4])
                 raise RollyardError(f"no replica can take the weights: {'; '.join(reasons)}")
             await asyncio.sleep(0.1)
 
@@ -201,7 +202,7 @@ class Updates:
         async with pool.changing:
             faults = await self._each([r for r in pool.replicas if r.up and pool.asleep], refit.resume)
             for replica, fault in faults.items():
-                pool.take_down(replica, f"did not wake: it {fault}")
+                pool.take_down(replica, Sign.ERRS, f"did not wake: it {fault}")
                 replica.tainted = True
             pool.asleep = self._wake_due = False
             pool.forgive()
@@ -265,7 +266,7 @@ class Updates:
         if not pool.asleep:
             await refit.resume(replica)
         round.paused_s[replica.name] = time.monotonic() - round.began
-        pool.note(replica, "update", version=round.release.version, seconds=round.paused_s[replica.name])
+        pool.timeline.note(replica, "update", version=round.release.version, seconds=round.paused_s[replica.name])
         if not replica.up:
             pool.set_up(replica)
         self._open_gate(replica)
@@ -279,8 +280,10 @@ class Updates:
             for replica in failed:
                 if replica not in restored and (done or not pool.asleep or replica in round.touched):
                     refit.hang_up(replica)
-                    pool.take_down(replica, f"missed an update: it {round.faults.get(replica, 'was not reached')}")
-                    replica.tainted = replica.behind = True
+                    why = f"missed an update: it {round.faults.get(replica, 'was not reached')}"
+                    pool.take_down(replica, Sign.LACKS_WEIGHTS, why)
+                    pool.mark(replica, Sign.LACKS_WEIGHTS)
+                    replica.tainted = True
                 self._open_gate(replica)
         finally:
             self._open_front()
@@ -288,13 +291,13 @@ class Updates:
         if not done:
             kind = InputError if round.faults and not round.touched else RollyardError
             after = f"{len(restored)} of them serve version {pool.versions.version} as before"
-            faults = round.faults or {replica: RollyardError(replica.fault) for replica in pool.replicas}
+            faults = round.faults or {replica: RollyardError(replica.fault) for replica in pool.members}
             raise kind(f"no replica took the weights, and {after}: {_listed(faults)}")
         self._discarded = False
         pool.forgive()
         if self._wake_due:
             await self.wake()
-        missed = {replica.name: replica.fault for replica in pool.replicas if replica.name not in round.paused_s}
+        missed = {replica.name: replica.fault for replica in pool.members if replica.name not in round.paused_s}
         return Outcome(round.release.version, round.paused_s, missed, round.by_changes)
 
     async def _restore(self, round: _Round, failed: list[Replica]) -> list[Replica]:

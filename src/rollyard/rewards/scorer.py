@@ -1,10 +1,11 @@
 """Gives samples their rewards. Whatever goes wrong becomes that sample's error, and never a score."""
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +22,7 @@ from rollyard.usercode import load_function, pickled
 
 log = logging.getLogger("rollyard")
 Reward = str | Callable[..., Any]
+Elsewhere = Callable[[str | None, dict[str, Any]], Awaitable[Any]]  # as `Scorer.call`
 ATTEMPTS = 3
 # A row's `data_source`, in lower case, and the reward that it selects. The first match counts.
 _SOURCES = (
@@ -61,6 +63,8 @@ class _Function:
             self._place = Processes(reward, is_async, timeout_s)
         elif isolate or (isolate is None and (self.built_in or is_self_contained(function))):
             self._place = Processes(pickled(function, "the reward"), is_async, timeout_s)
+        alike = isolate is False and (isinstance(reward, str) or is_self_contained(function))
+        self.portable = bool(self._place and (self._place is not self._here or alike))
 
     def check(self, answer: Any) -> None:
         if self.built_in and answer is None:
@@ -103,6 +107,20 @@ class Scorer:
         if self._given and self._given.built_in and not has_text:
             raise InputError(f"the reward {self._given.name} reads text, which needs a tokenizer: pass --model")
         self.per_group = bool(self._given and self._given.signature.per_group)
+        self._reward = reward
+        self.elsewhere: Elsewhere | None = None
+
+    def arguments(self) -> tuple[Any, ...]:
+        """For a scorer in a worker, to which `elsewhere` can then lead. A function is there as its pickle."""
+        reward: Any = self._reward if self._given and self._given.portable else None
+        source = pickled(reward, "the reward") if callable(reward) else reward
+        return source, self._timeout_s, self._isolate, self._has_text, self._sandbox
+
+    async def call(self, name: str | None, keywords: dict[str, Any]) -> Any:
+        """The given reward, or the built-in one of this name."""
+        function = self._built_in(name) if name else self._given
+        assert function
+        return await function.call(keywords)
 
     def check(self, prompt: Prompt) -> None:
         """Refuse a row that could not be scored, before anything is generated for it."""
@@ -122,7 +140,7 @@ class Scorer:
                     keywords["answer"] = answer
                     if candidates[0].sample.tool_calls:  # what a tool said, or was told, is not the model's answer
                         keywords["text"] = candidates[0].last_turn()
-                results = function.signature.scores(await function.call(keywords), len(candidates))
+                results = function.signature.scores(await self._call(function, keywords), len(candidates))
             except Exception as error:
                 results = [error] * len(candidates)
             for candidate, result in zip(candidates, results, strict=True):
@@ -135,6 +153,17 @@ class Scorer:
 
     async def close(self) -> None:
         await asyncio.gather(*(function.close() for function in (self._given, *self._by_name.values()) if function))
+
+    async def _call(self, function: _Function, keywords: dict[str, Any]) -> Any:
+        if self.elsewhere and function.portable:
+            with contextlib.suppress(CannotMove):
+                return await self.elsewhere(None if function is self._given else function.name, keywords)
+        return await function.call(keywords)
+
+    def _built_in(self, name: str) -> _Function:
+        if name not in self._by_name:
+            self._by_name[name] = _Function(name, self._timeout_s, self._isolate, self._sandbox)
+        return self._by_name[name]
 
     def _settle(self, sample: Sample, function: _Function, result: Any) -> None:
         try:
@@ -167,7 +196,5 @@ class Scorer:
     def _for_source(self, source: str) -> _Function | None:
         if source not in self._by_source:
             name = next((name for pattern, name in _SOURCES if re.search(pattern, source.lower())), None)
-            if name and self._has_text and name not in self._by_name:
-                self._by_name[name] = _Function(name, self._timeout_s, self._isolate, self._sandbox)
-            self._by_source[source] = self._by_name.get(name or "")
+            self._by_source[source] = self._built_in(name) if name and self._has_text else None
         return self._by_source[source]

@@ -62,10 +62,15 @@ class RoundRobin(Router):
 
 
 class LeastInFlight(Router):
-    """verl's default."""
+    """verl's default. A tie goes to the one chosen least, or episodes that start one by one would share a replica."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._chosen: Counter[int] = Counter()
 
     def pick(self, ticket: Ticket, replicas: list[int]) -> int:
-        return min(replicas, key=self.in_flight.__getitem__)
+        self._chosen[best := min(replicas, key=lambda replica: (self.in_flight[replica], self._chosen[replica]))] += 1
+        return best
 
 
 class PrefixHash(Router):

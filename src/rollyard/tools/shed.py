@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.errors import InputError
-from rollyard.gate import GRACE_S, Gate
+from rollyard.gate import GRACE_S, Entry, Gate
 from rollyard.tools.base import Tool
 from rollyard.tools.code import Code
 from rollyard.tools.config import read_tools
@@ -36,8 +36,8 @@ class _Entry:
 
 
 class Shed:
-    def __init__(self, sandbox: str) -> None:
-        self._sandbox, self._lock = sandbox, asyncio.Lock()
+    def __init__(self, sandbox: str, shared: Callable[[Tool], Entry] | None = None) -> None:
+        self._sandbox, self._shared, self._lock = sandbox, shared, asyncio.Lock()
         self._entries: dict[Hashable, _Entry] = {}
 
     @contextlib.asynccontextmanager
@@ -75,7 +75,8 @@ class Shed:
                 for tool in await in_thread(lambda: _tools(source)):
                     if isinstance(tool, Code):
                         tool._use(self._sandbox)
-                    entry.gates[tool] = Gate(tool.concurrency, tool.rate, tool.timeout_s)
+                    shared = self._shared(tool) if self._shared else None
+                    entry.gates[tool] = Gate(tool.concurrency, tool.rate, tool.timeout_s, shared)
                     await tool.open()
             except BaseException:
                 await entry.close()

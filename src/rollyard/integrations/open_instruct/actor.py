@@ -72,7 +72,7 @@ class LLMRayActor:
             self._environments = Environments(pools, parser, self._tokenizer, per_turn_max_tokens, tool_call_timeout)
         own = {} if engines else {"backend": backend, "engine_options": options}
         self._yard = Yard(engines, model=model, scheduler=scheduler, **own)  # type: ignore[arg-type]
-        fleet = self._yard._yard._fleet
+        fleet = self._yard._yard._grounds.fleet
         assert isinstance(fleet, Fleet)
         self._fleet, self._step = fleet, 0
         self._groups: set[concurrent.futures.Future[None]] = set()

@@ -1,0 +1,1 @@
+"""Starting engines, on this machine or on Ray, and keeping them running."""

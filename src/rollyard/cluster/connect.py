@@ -1,0 +1,21 @@
+"""Reaching a Ray cluster."""
+
+import logging
+import threading
+from typing import Any
+
+from rollyard.errors import SetupError, describe, require
+
+_lock = threading.Lock()
+
+
+def connect(address: str) -> Any:
+    """The module, connected. A connection that the caller has made stands, and none is ever closed. It blocks."""
+    ray = require("ray", "Running on Ray", "ray")
+    with _lock:
+        if not ray.is_initialized():
+            try:
+                ray.init(address, logging_level=logging.ERROR)
+            except Exception as error:
+                raise SetupError(f"Ray cannot be reached at {address!r}: {describe(error)}") from error
+    return ray

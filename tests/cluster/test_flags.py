@@ -1,0 +1,79 @@
+"""The commands for pools that no machine here can start."""
+
+import json
+
+import pytest
+
+from rollyard import AsyncYard, InputError, SetupError
+from rollyard.cluster.commands import Spot, command
+from rollyard.cluster.launch import Launch
+from rollyard.cluster.site import Machine
+
+SPOTS = [Spot(f"10.0.0.{node}", 8000 + node, (7000 + node, 6000 + node), "python", True) for node in range(2)]
+
+
+def line(launch, role="both", nodes=1, node=0):
+    return " ".join(command(launch, role, SPOTS[:nodes], node).words)
+
+
+def test_the_flags_that_rl_needs_are_set_and_the_users_win():
+    options = {"enable_sleep_mode": False, "max_model_len": 9, "weight_transfer_config": None, "seeds": True}
+    vllm = Launch(model="m", backend="vllm", replicas=1, tp=2, options=options | {"python": "/other", "api_key": "k"})
+    assert line(vllm) == (
+        "/other -m vllm.entrypoints.cli.main serve m --host 10.0.0.0 --port 8000 --tensor-parallel-size 2 "
+        "--logprobs-mode processed_logprobs --enable-scale-out --enable-prompt-tokens-details "
+        "--disable-uvicorn-access-log --no-enable-sleep-mode --max-model-len 9"
+    )
+    assert command(vllm, "both", SPOTS[:1], 0).env == {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": "k"}
+    assert line(Launch(model="m", backend="sglang", replicas=1, options={"admin_key": "a", "x": False})).endswith(
+        "--incremental-streaming-output --enable-metrics --log-level-http warning --admin-api-key a"
+    )
+
+
+def test_the_nodes_of_a_replica_meet_at_its_first():
+    vllm, sglang = (Launch(model="m", backend=name, replicas=1, tp=16, ray="auto") for name in ("vllm", "sglang"))
+    assert "--nnodes 2 --node-rank 1 --master-addr 10.0.0.0 --master-port 7000 --headless" in line(
+        vllm, nodes=2, node=1
+    )
+    assert "--headless" not in line(vllm, nodes=2)
+    assert "--nnodes 2 --node-rank 1 --dist-init-addr 10.0.0.0:7000" in line(sglang, nodes=2, node=1)
+
+
+def test_prefill_and_decode_replicas_get_their_roles():
+    vllm, sglang = (Launch(model="m", backend=name, replicas=2, prefill=1) for name in ("vllm", "sglang"))
+    assert vllm.roles == ["decode", "decode", "prefill"]
+    made = command(vllm, "prefill", SPOTS[:1], 0)
+    assert json.loads(made.words[-1]) == {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+    assert made.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] == "6000"
+    assert line(sglang, "prefill").endswith("--disaggregation-mode prefill --disaggregation-bootstrap-port 6000")
+    assert line(sglang, "decode").endswith("--disaggregation-mode decode")
+
+
+def test_each_replica_gets_gpus_of_its_own(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,GPU-a,2,1,0")
+    launch = Launch(model="m", backend="vllm", replicas=2, tp=2, options={"pipeline_parallel_size": 2})
+    given = [Machine(launch).claim(number, print).keepers[0]._env["CUDA_VISIBLE_DEVICES"] for number in range(2)]
+    assert given == ["7,6,5,4", "GPU-a,2,1,0"]
+    with pytest.raises(SetupError, match="need 9 GPUs, and this machine shows 8"):
+        Machine(Launch(model="m", backend="vllm", replicas=3, tp=3))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"replicas": 0}, "replicas must be"),
+        ({"replicas": 2, "model": None}, "pass --model"),
+        ({"replicas": 2, "engines": ["a:1"]}, "run already"),
+        ({"replicas": 2, "backend": "other"}, "launches vllm, sglang, local"),
+        ({"tp": 2}, "one device for each"),
+        ({"backend": "vllm", "tp": 2, "nodes": 2}, "need --ray"),
+        ({"backend": "vllm", "tp": 3, "nodes": 2, "ray": "auto"}, "cannot be divided"),
+        ({"backend": "sglang", "executor": "ray", "ray": "auto"}, "only vLLM"),
+        ({"backend": "vllm", "executor": [object()]}, "a list of Ray actors"),
+        ({"backend": "vllm", "replicas": 1, "engine_options": {"tensor_parallel_size": 2}}, "use --tp"),
+        ({"workers": -1}, "workers must be"),
+    ],
+)
+def test_a_pool_that_cannot_be_is_refused_before_anything_starts(settings, message):
+    with pytest.raises(InputError, match=message):
+        AsyncYard(**{"model": "m"} | settings)

@@ -1,0 +1,144 @@
+"""Launching on this machine: a scripted program in vLLM's place, and the real embedded engine."""
+
+import asyncio
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fake import rows
+from rollyard import AsyncYard, Sampling, SetupError, Yard
+from rollyard.cluster import supervisor
+from trainable import until, versions_of, wait_until
+from updating import gap_of, load, nudged, update_under_load
+
+PROGRAM = f"""#!{sys.executable}
+import os, signal, subprocess, sys, time
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from trainable import Trainable
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN if "--stubborn" in sys.argv else signal.SIG_DFL)
+subprocess.Popen(["sleep", "600"])  # as an engine's core, which outlives its server
+if os.path.exists(os.path.join(os.path.dirname(sys.argv[0]), "broken")):
+    print("MemoryError: the cause, with", os.environ.get("VLLM_API_KEY"), *range(60), "the end", sep="\\n")
+    sys.exit(3)
+print("loading", flush=True)
+time.sleep(0.3)
+
+class Engine(Trainable):
+    async def _start(self):
+        self.port = int(sys.argv[sys.argv.index("--port") + 1])
+        await super()._start()
+
+    def _pages(self):
+        return super()._pages() | {{"/health": {{}}}}
+
+Engine()
+signal.pause()
+"""
+
+
+@pytest.fixture
+def scripted(tmp_path, model, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (program := tmp_path / "python").write_text(PROGRAM)
+    program.chmod(0o755)
+    return {"model": model, "backend": "vllm", "engine_options": {"python": str(program)}}
+
+
+def descendants(pid=None):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def servers():
+    return [
+        child for child in psutil.Process().children() if {"--port", "rollyard.serve.embedded"} & {*child.cmdline()}
+    ]
+
+
+def are_gone(processes):
+    try:
+        return not any(process.is_running() and process.status() != "zombie" for process in processes)
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def test_the_only_replica_is_started_again_and_gets_the_weights(scripted, weights, caplog):
+    before = set(descendants())
+    async with AsyncYard(replicas=1, **scripted) as yard:
+        await yard.update_weights(weights(1))
+        running = asyncio.create_task(yard.generate(rows(4), sampling=Sampling(max_tokens=400, ignore_eos=True)))
+        await until(lambda: yard._grounds.fleet.tokens)
+        first = set(descendants()) - before
+        servers()[0].kill()
+        assert all(versions_of(sample) == [1] * 400 for sample in await running)
+        assert len(first) == 2 and are_gone(first) and "has ended (signal 9" in caplog.text
+        second = set(descendants()) - before
+    wait_until(lambda: are_gone(second))
+
+
+def test_an_engine_that_fails_shows_its_own_log_without_keys(scripted, tmp_path, monkeypatch):
+    (tmp_path / "broken").touch()
+    monkeypatch.setenv("ROLLYARD_API_KEY", "secret-key")
+    with pytest.raises(SetupError, match=r"(?s)did not start \(exit status 3\).*MemoryError: the cause.*the end") as e:
+        Yard(replicas=2, **scripted)
+    assert "secret-key" not in str(e.value) and not servers()
+    with pytest.raises(SetupError, match=r"cannot be started.*/absent"):
+        Yard(replicas=1, **scripted | {"engine_options": {"python": "/absent"}})
+
+
+def test_a_replica_that_no_longer_starts_is_given_up_and_the_others_go_on(scripted, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "FAILED_STARTS", 1)
+    monkeypatch.setattr(supervisor, "PROGRESS_S", 0.2)
+    caplog.set_level("INFO", "rollyard")
+    with Yard(replicas=2, **scripted) as yard:
+        (tmp_path / "broken").touch()
+        servers()[0].kill()
+        wait_until(lambda: list(yard.health().values()) == ["healthy"])
+        assert not any(sample.error for sample in yard.generate(rows(4)))
+    assert "is given up" in caplog.text and "0 of 2 replicas are ready" in caplog.text
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_up_serves_a_run_and_leaves_no_process_however_it_ends(scripted, cli, tmp_path, ending):
+    options = ["--engine-option", f"python={tmp_path}/python"] + ["--engine-option", "stubborn=true"] * (ending == 9)
+    up = cli.start("up", "--model", "m", "--backend", "vllm", "--replicas", 2, "--endpoints", "pool", *options)
+    try:
+        urls = [up.stdout.readline().strip() for _ in range(2)]
+        assert "--engine file:" in up.stdout.readline() and (tmp_path / "pool").read_text().split() == urls
+        if ending == signal.SIGINT:
+            (tmp_path / "in.jsonl").write_text('{"prompt_token_ids": [11, 12]}\n')
+            assert "4 from 1 prompt" in cli("run", "in.jsonl", "-n", 4, "--engine", "file:pool", "--out", "o.jsonl")
+            assert cli("doctor", "--engine", "file:pool").count("vLLM 0.32") == 2
+        started = descendants(up.pid)
+    finally:
+        up.send_signal(ending)
+        up.communicate()
+    wait_until(lambda: are_gone(started))
+    assert len(started) == 4 and (ending == 9 or (up.returncode, (tmp_path / "pool").exists()) == (0, False))
+
+
+def test_up_replaces_no_other_file(cli, tmp_path):
+    (tmp_path / "notes").write_text("my own notes")
+    assert "notes, line 1" in cli("up", "--model", "m", "--endpoints", "notes", status=2)
+    assert (tmp_path / "notes").read_text() == "my own notes"
+
+
+async def test_embedded_replicas_give_the_same_tokens_as_one_in_process_and_take_updates(model):
+    sampling, prompts = Sampling(max_tokens=12, ignore_eos=True, seed=2), [[11, 12], [13, 14, 15]]
+    async with AsyncYard(model=model) as here, AsyncYard(model=model, replicas=2) as yard:
+        ours = await here.generate(prompts, n=4, sampling=sampling)
+        theirs = await yard.generate(prompts, n=4, sampling=sampling)
+        assert [s.segments[0].response_ids.tolist() for s in ours] == [
+            s.segments[0].response_ids.tolist() for s in theirs
+        ]
+        assert gap_of(theirs, load(model), 0) < 1e-3 and len({s.segments[0].events[0].replica for s in theirs}) == 2
+        assert await update_under_load(yard, load(model), nudged(load(model)), "recompute", 500) < 1e-3
+        await yard.sleep()
+        await yard.wake()
+        assert gap_of(await yard.generate(prompts, sampling=sampling), nudged(load(model)), 1) < 1e-3
+        assert len(servers()) == 2 and os.getpgid(servers()[0].pid) != os.getpgid(0)
+    assert not servers()
