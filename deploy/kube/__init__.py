@@ -1,0 +1,5 @@
+"""The parts of kuberay.py."""
+
+
+class Failure(Exception):
+    """Its text is all that the user sees."""

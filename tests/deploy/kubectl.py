@@ -1,0 +1,66 @@
+"""A stand-in for kubectl and the operator behind it. Its cluster is the JSON file that $CLUSTER names."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+STEP = "\x1b[36m(TaskRunnerV1 pid=7)\x1b[0m step:{} - response_length/mean:600.5 - timing_s/gen:{} - timing_s/step:99.0"
+GENERATION_S = {"native": 40.0, "rollyard": 30.0, "llmd": 36.0}
+KINDS = {
+    "rayclusters.ray.io": "RayCluster",
+    "rayjobs.ray.io": "RayJob",
+    "persistentvolumeclaims": "PersistentVolumeClaim",
+}
+
+
+def kustomize(folder):
+    """Only resources, and JSON patches that add or replace."""
+    import yaml
+
+    def load(name):
+        return json.loads(json.dumps(yaml.safe_load((folder / name).read_text())))  # which parts the aliases
+
+    plan, items = load("kustomization.yaml"), []
+    for name in plan["resources"]:
+        items += kustomize(folder / name) if (folder / name).is_dir() else [load(name)]
+    for patch in plan.get("patches", []):
+        for step in load(patch["path"]) if "path" in patch else yaml.safe_load(patch["patch"]):
+            (place,) = (item for item in items if item["kind"] == patch["target"]["kind"])
+            *way, last = step["path"].split("/")[1:]
+            for key in way:
+                place = place[int(key) if key.isdigit() else key]
+            if last == "-":
+                place.append(step["value"])
+            else:
+                place[last] = step["value"]
+    return items
+
+
+def answer(words, state):
+    match words:
+        case ["kustomize", folder]:
+            return "\n---\n".join(map(json.dumps, kustomize(Path(folder))))
+        case [verb, *_] if verb in state["refuses"]:
+            sys.exit(state["refuses"][verb])
+        case ["apply" | "create"]:
+            item = json.load(sys.stdin)
+            state["objects"][f"{item['kind']}/{item['metadata']['name']}"] = item | {"status": state["status"]}
+        case ["get", "pods"]:
+            return "pod/head"
+        case ["get", kind, name]:
+            return json.dumps(item) if (item := state["objects"].get(f"{KINDS[kind]}/{name}")) else ""
+        case ["exec", *_, job]:
+            took_s = GENERATION_S[job.split("-")[1]]
+            return "\n".join(STEP.format(*pair) for pair in enumerate([500.0, took_s - 1, took_s + 1], 1))
+    return ""
+
+
+if __name__ == "__main__":
+    file = Path(os.environ["CLUSTER"])
+    state = json.loads(file.read_text())
+    state["calls"].append(sys.argv[1:])
+    try:
+        print(answer([word for word in sys.argv[1:] if not word.startswith("--")], state), end="")
+    finally:
+        file.write_text(json.dumps(state))
