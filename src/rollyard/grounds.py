@@ -72,9 +72,9 @@ class Grounds:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(in_thread, self._launched.close)
             stack.push_async_callback(self.shed.close)
-            stack.push_async_callback(self._dismiss_crew)
             if fleet:
-                await fleet.close()
+                stack.push_async_callback(fleet.close)
+            await self._dismiss_crew()  # first, as a worker that is cut off from the fleet ends at once
 
     async def started(self, ahead: bool = False) -> AnyFleet:
         """With `ahead`, the work is to go on while the caller's process is busy."""

@@ -98,3 +98,5 @@ def test_a_tensor_parallel_replica_under_vllms_ray_executor_or_across_nodes(smal
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, stream=sys.stdout)
     globals()[sys.argv[1]](*sys.argv[2:])
+    print("every check has passed")
+    sys.modules["ray"].shutdown()  # before the nodes go, whose loss would end this process with an error

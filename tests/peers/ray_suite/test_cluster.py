@@ -59,10 +59,12 @@ def survive(folder):
         for step, batch in enumerate(yard.stream(prompts, groups_per_batch=2, max_staleness=2, **settings)):
             samples += batch
             assert all(s.segments[0].versions[0] >= step - 2 for s in batch), [s.error for s in batch]
+            if step in faults:
+                time.sleep(1)  # the samples that this batch has made room for are then under way
+                faults[step]()
             yard.update_weights(nudged(model, step + 1, 0.02), mode="recompute")
-            if step in (3, 8):  # so that the node is killed with both kinds on it, and its successor gets work
+            if step in (1, 3, 8):  # so that the node is killed with both kinds on it, and its successor gets work
                 wait_until(lambda: list(yard.health().values()) == ["healthy"] * 2, 120)
-            faults.get(step, lambda: None)()
             print(step, yard.health())
         assert ray.available_resources().get("CPU", 0) == 0
     wait_until(lambda: ray.available_resources().get("CPU") == 4 and not processes("serve.embedded"))
@@ -122,3 +124,5 @@ def test_shares_go_through_the_object_store_and_a_failed_launch_holds_nothing(mo
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, stream=sys.stdout)
     globals()[sys.argv[1]](sys.argv[2])
+    print("every check has passed")
+    sys.modules["ray"].shutdown()  # before the nodes go, whose loss would end this process with an error
