@@ -6,14 +6,14 @@ TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 SUITE ?= tests/peers/$(if $(filter vllm sglang,$(PEER)),engines,$(if $(filter ray,$(PEER)),ray_suite,test_$(PEER).py))
 
-.PHONY: demo test test-slow test-models test-peer lint bubblewrap
+.PHONY: demo test test-slow test-models test-peer lint bubblewrap chromium
 
 demo: $(VENV)/installed
 	$(BIN)/rollyard run examples/arithmetic.jsonl --model $(MODEL) -n 4 --max-tokens 64 --temperature 0.7 \
 		--reward gsm8k --out out/demo.parquet --overwrite
 	$(BIN)/rollyard show out/demo.parquet
 
-test: $(VENV)/installed bubblewrap
+test: $(VENV)/installed bubblewrap chromium
 	$(BIN)/pytest -q -rs
 
 test-slow: $(VENV)/installed
@@ -31,10 +31,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Only root can install it. Without it, the local sandbox's tests are skipped, and say so.
-bubblewrap:
-	@command -v bwrap >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || \
-		{ apt-get update -q && apt-get install -y -q bubblewrap; }
+# Only root can install these. Without them, the tests of the local sandbox and of the report's page are skipped, and say so.
+bubblewrap chromium:
+	@command -v $(subst bubblewrap,bwrap,$@) >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || \
+		{ apt-get update -q && apt-get install -y -q --no-install-recommends $@; }
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -163,7 +163,7 @@ def test_the_public_surface_is_pinned():
     assert rewards == dict.fromkeys(["code", "exact_match", "f1", "gsm8k", "math"], "text answer")
     for yard in (Yard, AsyncYard, rollyard.SharedYard):
         assert " ".join(sorted(public(yard).split())) == (
-            "add_engine close generate health remove_engine sleep stream update_weights version wake"
+            "add_engine close generate health remove_engine save sleep stream update_weights version wake"
         )
         assert parameters(yard.remove_engine) == "self engine drain_s"
         assert parameters(yard.update_weights) == "self source mode version transport folder dtype"
@@ -176,7 +176,7 @@ def test_the_public_surface_is_pinned():
         )
         assert parameters(yard) == (
             "engines model backend dtype chat_template engine_options concurrency stall_s pool_wait_s probe sandbox "
-            "scheduler replicas tp prefill ray nodes executor workers"
+            "scheduler replicas tp prefill ray nodes executor workers metrics"
         )
         assert parameters(yard.generate) == (
             "self prompts n sampling reward agent layout limit reward_timeout_s isolate_reward "
@@ -201,12 +201,12 @@ PINNED = {
     rollyard.Sample: "row sample segments finish_reason metadata reward reward_info error text tool_calls "
     "generated_tokens",
     rollyard.Group: "prompt samples",
-    rollyard.Batch: "groups seed samples share to_ray to_arrow to_tensors to_verl",
+    rollyard.Batch: "groups seed metrics samples share to_ray to_arrow to_tensors to_verl",
     rollyard.Stream: "state_dict load_state_dict close",
     rollyard.AsyncStream: "state_dict load_state_dict close",
     rollyard.Update: "version transport seconds bytes_sent paused_s missed",
     rollyard.engines.Control: "label pause load resume can_freeze sleep wake",
-    rollyard.Episode: "row sample answer metadata messages tokens_left generate call_tools "
+    rollyard.Episode: "row sample answer metadata messages base_url tokens_left generate call_tools "
     "append_tokens append_messages reset",
     rollyard.engines.Engine: "control role start generate abort prefill poll load close",
     rollyard.schedule.Policy: "join leave submit decide finish close observe expect paused review review_s",

@@ -55,6 +55,7 @@ class Yard:
         nodes: int | None = None,
         executor: str | Sequence[Any] | None = None,
         workers: int = 0,
+        metrics: int | str | None = None,
     ) -> None:
         self._yard = AsyncYard(
             engines,
@@ -76,6 +77,7 @@ class Yard:
             nodes=nodes,
             executor=executor,
             workers=workers,
+            metrics=metrics,
         )
         self._loop = uvloop.new_event_loop()
         thread = threading.Thread(target=self._loop.run_forever, name="rollyard", daemon=True)
@@ -165,6 +167,9 @@ class Yard:
 
     def wake(self) -> None:
         self._start(self._yard.wake()).result()
+
+    def save(self, batch: Batch, path: str | PathLike[str]) -> None:
+        self._start(self._yard.save(batch, path)).result()
 
     def health(self) -> dict[str, str]:
         return self._start(self._yard.health()).result()

@@ -16,6 +16,7 @@ from rollyard.episode.troupe import Troupe
 from rollyard.errors import InputError
 from rollyard.prompts import Layout, Preparer
 from rollyard.prompts.prepare import check_n
+from rollyard.report.tally import Tally
 from rollyard.rewards.scorer import Reward, Scorer
 from rollyard.tools.shed import Source
 from rollyard.tools.toolbox import Toolbox
@@ -48,6 +49,7 @@ class Rig:
     scorer: Scorer
     preparer: Preparer
     concurrency: int
+    tally: Tally
 
     async def sent(self) -> None:
         """Wait until the samples that were just handed to a job have given the fleet their orders."""

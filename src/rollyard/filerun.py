@@ -17,7 +17,6 @@ from rollyard.prompts import read_rows
 from rollyard.prompts.sources import count_rows, input_files
 from rollyard.report.progress import Progress
 from rollyard.report.summary import Summary
-from rollyard.schedule.planner import Planner
 from rollyard.store import output
 from rollyard.store.identity import check_same, describe_call
 from rollyard.store.journal import Journal
@@ -57,15 +56,39 @@ class _JournalSink:
             self._journal.add_progress(prompt.row, sample, turns)
 
 
-def _learned(fleet: Fleet) -> list[dict[str, Any]]:
-    """What the schedule found each replica to be, which `plan` starts from."""
-    if not isinstance(fleet.policy, Planner):
-        return []
-    known = [(replica, fleet.policy.hardware(replica.index)) for replica in fleet.pool.replicas if replica.info]
-    return [
-        {"time": time.time(), "replica": replica.name, "event": "costs", **costs._asdict(), "kv_tokens": kv_tokens}
-        for replica, (costs, kv_tokens) in known
-    ]
+def prepare_output(out: Path, inputs: Sequence[Path] = ()) -> None:
+    output.check_suffix(out)
+    if out.is_dir() or (out.exists() and any(out.samefile(file) for file in inputs)):
+        raise InputError(f"{out} is {'a folder' if out.is_dir() else 'the input'}: choose another --out")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"the folder of {out} cannot be made: {error.strerror}") from error
+
+
+def earlier_settings(out: Path, mode: Mode, journal: Journal) -> dict[str, Any] | None:
+    """Those of the run that is to be resumed, if there is one."""
+    if mode == "resume":
+        journal.load()
+        return (journal.header or (output.read_about(out) if out.exists() else {})).get("settings")
+    if mode == "new" and not journal.is_empty:
+        raise InputError(f"{out} has an unfinished run: pass --resume to finish it, or --overwrite to start again")
+    if mode == "new" and out.exists():
+        raise InputError(f"{out} exists: pass --overwrite to replace it, or choose another --out")
+    return None
+
+
+def describe_pool(yard: AsyncYard, fleet: Fleet) -> dict[str, Any]:
+    chat, pool = yard._grounds.chat, fleet.pool
+    return {
+        "model": yard._grounds.plan.model,
+        "tokenizer_sha256": chat and chat.fingerprint(),
+        "served": list(pool.info.models),
+        "weights": pool.info.weights or "default",
+        "engines": [
+            {"name": r.name, "kind": r.info and r.info.kind, "version": r.info and r.info.version} for r in pool.members
+        ],
+    }
 
 
 @dataclasses.dataclass(slots=True)
@@ -80,10 +103,13 @@ class FileRun:
     dtype: str | None
 
     async def run(self, yard: AsyncYard) -> Summary:
-        self._check_paths()
+        output.check_suffix(self.out)
+        prepare_output(self.out, input_files(self.source))
         journal, complete = Journal(self.out.with_name(self.out.name + ".journal")), False
         try:
-            earlier = self._earlier(journal)
+            earlier = earlier_settings(self.out, self.mode, journal)
+            if earlier and earlier.get("gateway"):
+                raise InputError(f"{self.out} is from `rollyard serve`: choose another --out")
             settings = self._settings(earlier, yard)
             if earlier and journal.header is None:
                 return Summary.of(output.read_records(self.out))
@@ -98,30 +124,6 @@ class FileRun:
             return summary
         finally:
             journal.close(delete=complete)
-
-    def _check_paths(self) -> None:
-        output.check_suffix(self.out)
-        files = input_files(self.source)
-        if self.out.is_dir() or (self.out.exists() and any(self.out.samefile(file) for file in files)):
-            raise InputError(f"{self.out} is {'a folder' if self.out.is_dir() else 'the input'}: choose another --out")
-        try:
-            self.out.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"the folder of {self.out} cannot be made: {error.strerror}") from error
-
-    def _earlier(self, journal: Journal) -> dict[str, Any] | None:
-        """The settings of the run that is to be resumed, if there is one."""
-        if self.mode == "resume":
-            journal.load()
-            about = journal.header or (output.read_about(self.out) if self.out.exists() else {})
-            return about.get("settings")
-        if self.mode == "new" and not journal.is_empty:
-            raise InputError(
-                f"{self.out} has an unfinished run: pass --resume to finish it, or --overwrite to start again"
-            )
-        if self.mode == "new" and self.out.exists():
-            raise InputError(f"{self.out} exists: pass --overwrite to replace it, or choose another --out")
-        return None
 
     def _settings(self, earlier: dict[str, Any] | None, yard: AsyncYard) -> dict[str, Any]:
         """Everything that can be checked before a model has loaded."""
@@ -141,16 +143,7 @@ class FileRun:
     async def _generate(self, yard: AsyncYard, journal: Journal, settings: dict[str, Any]) -> Summary:
         fleet = await yard._grounds.started()
         assert isinstance(fleet, Fleet)
-        settings |= {
-            "model": yard._grounds.plan.model,
-            "tokenizer_sha256": yard._grounds.chat and yard._grounds.chat.fingerprint(),
-            "served": list(fleet.pool.info.models),
-            "weights": fleet.pool.info.weights or "default",
-            "engines": [
-                {"name": r.name, "kind": r.info and r.info.kind, "version": r.info and r.info.version}
-                for r in fleet.pool.replicas
-            ],
-        }
+        settings |= describe_pool(yard, fleet)
         check_same(self.out, journal.header["settings"] if journal.header else {}, settings)
         sink = _JournalSink(journal, {"rollyard": rollyard.__version__, "started": time.time(), "settings": settings})
         began = time.monotonic()
@@ -163,7 +156,7 @@ class FileRun:
                 await asyncio.wait([watcher])
                 with contextlib.suppress(OSError):
                     if sink.begun:
-                        journal.add_timeline([*fleet.pool.timeline.entries(), *_learned(fleet)])
+                        journal.add_timeline(await fleet.history())
             summary = Summary(seconds=time.monotonic() - began, new_tokens=fleet.tokens)
             assert journal.header
             output.write_output(
@@ -186,5 +179,6 @@ class FileRun:
             with contextlib.suppress(RollyardError):
                 rows = await asyncio.to_thread(count_rows, self.source, self.call.layout, self.call.limit)
             while True:
-                progress.update(journal.samples, rows and max(rows * self.call.n, sink.seen), fleet.tokens, sink.errors)
+                total = rows and max(rows * self.call.n, sink.seen)
+                progress.update(journal.samples, total, await fleet.figures(), sink.errors)
                 await asyncio.sleep(0.5)

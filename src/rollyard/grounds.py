@@ -25,9 +25,12 @@ from rollyard.episode.troupe import Kit, RemoteTroupe, Troupe, packed
 from rollyard.errors import RollyardError, SetupError
 from rollyard.fleet import Fleet, discovery
 from rollyard.fleet.blueprint import Blueprint
+from rollyard.fleet.figures import Figures
 from rollyard.fleet.probes import model_keys
 from rollyard.fleet.remote import AnyFleet, RemoteFleet
 from rollyard.job import default_concurrency
+from rollyard.report.exporter import Exporter
+from rollyard.report.tally import Tally
 from rollyard.rewards.scorer import Scorer
 from rollyard.schedule import Policy
 from rollyard.tools.shed import Shed
@@ -51,6 +54,7 @@ class Plan:
     launch: Launch | None
     workers: int
     ray: str | None
+    metrics: tuple[str, int] | None
     blueprint: Blueprint
     policy: Policy
 
@@ -61,7 +65,8 @@ class Grounds:
         self.fleet: AnyFleet | None = None
         self.chat: Chat | None = None
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.closed = False
+        self.tally, self.closed = Tally(), False
+        self._exporter = Exporter(self.figures)
         self._crew: Any = None
         self._launched = contextlib.ExitStack()
         self._users = 0  # calls that hold the fleet, so that it must stay in this process
@@ -71,10 +76,16 @@ class Grounds:
         fleet, self.fleet, self.closed = self.fleet, None, True
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(in_thread, self._launched.close)
+            stack.push_async_callback(self._exporter.close)
             stack.push_async_callback(self.shed.close)
             if fleet:
                 stack.push_async_callback(fleet.close)
             await self._dismiss_crew()  # first, as a worker that is cut off from the fleet ends at once
+
+    async def figures(self) -> tuple[Tally, Figures | None]:
+        with contextlib.suppress(RollyardError):  # its process has ended
+            return self.tally, await self.fleet.figures() if self.fleet else None
+        return self.tally, None
 
     async def started(self, ahead: bool = False) -> AnyFleet:
         """With `ahead`, the work is to go on while the caller's process is busy."""
@@ -85,6 +96,9 @@ class Grounds:
                 self.loop = asyncio.get_running_loop()
                 async with contextlib.AsyncExitStack() as undo:
                     undo.push_async_callback(in_thread, self._launched.close)
+                    undo.push_async_callback(self._exporter.close)
+                    if self.plan.metrics:
+                        await self._exporter.start(*self.plan.metrics)
                     fleet = await self._make_fleet()
                     undo.push_async_callback(fleet.close)
                     await fleet.start()
@@ -123,7 +137,7 @@ class Grounds:
                 troupe = await self._beside_fleet(fleet, stage, call, isolate)
             stack.push_async_callback(troupe.close)
             preparer = call.preparer(scorer, toolbox, self.chat, fleet.context_tokens)
-            yield Rig(troupe, scorer, preparer, self._window(len(await fleet.roster.health())))
+            yield Rig(troupe, scorer, preparer, self._window(len(await fleet.roster.health())), self.tally)
             scorer.warn_of_unscored()
 
     async def _beside_fleet(self, fleet: AnyFleet, stage: Stage, call: Call, isolate: bool | None) -> Troupe:

@@ -12,6 +12,7 @@ from rollyard.episode.transcript import context_digest
 from rollyard.episode.troupe import Part, Troupe
 from rollyard.errors import Stopped
 from rollyard.fleet import Reply
+from rollyard.report.tally import Tally
 from rollyard.rewards.scorer import Scorer
 from rollyard.rewards.signatures import Candidate
 from rollyard.types import Prompt, Sample
@@ -61,10 +62,11 @@ class Job:
         scorer: Scorer,
         sink: Sink,
         concurrency: int,
+        tally: Tally,
         deadline: Callable[[Prompt], float | None] = lambda _: None,
     ) -> None:
         self._troupe, self._scorer, self._sink = troupe, scorer, sink
-        self._concurrency, self._deadline = concurrency, deadline
+        self._concurrency, self._tally, self._deadline = concurrency, tally, deadline
         self._open: dict[int, tuple[Part, asyncio.Task[None]]] = {}
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
@@ -124,7 +126,8 @@ class Job:
             for each in played:
                 del self._open[each]
                 self._troupe.forget(each)
-            self._sink.finished(prompt, [candidate.sample for candidate in played.values()])
+            self._tally.add(samples := [candidate.sample for candidate in played.values()])
+            self._sink.finished(prompt, samples)
         except Exception as error:
             self._failure = self._failure or error
             self._supply.close()

@@ -65,6 +65,9 @@ class SharedYard:
         if self._yard:
             self._yard.close()
 
+    def save(self, batch: Batch, path: str | PathLike[str]) -> None:
+        self._shared(lambda: self._own.save(batch, path))
+
     def health(self) -> dict[str, str]:
         return self._shared(lambda: self._own.health())
 

@@ -261,6 +261,14 @@ class Batch:
     groups: list[Group]
     seed: int
     _chat: "Chat | None" = None
+    _version: int = 0  # the pool's, when it was handed over
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Flat figures for W&B or TensorBoard. See docs/observing.md."""
+        from rollyard.report.metrics import of_batch
+
+        return of_batch(self)
 
     @property
     def samples(self) -> list[Sample]:
@@ -287,7 +295,9 @@ class Batch:
         shares: list[list[int]] = [[] for _ in range(count)]
         for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
             min(shares, key=lambda share: (len(share), sum(sizes[each] for each in share))).append(position)
-        return Batch([self.groups[position] for position in sorted(shares[index])], self.seed, self._chat)
+        return Batch(
+            [self.groups[position] for position in sorted(shares[index])], self.seed, self._chat, self._version
+        )
 
     def to_ray(self, shares: int = 1) -> list[Any]:
         """Each of that many shares in Ray's object store. An actor reads its arrays there, without a copy."""

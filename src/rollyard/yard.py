@@ -8,6 +8,7 @@ import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
 from rollyard.call import Call, Rig, Settings, Tools
@@ -27,6 +28,7 @@ from rollyard.grounds import CLOSED, Grounds, Plan
 from rollyard.job import Job, Sink
 from rollyard.prompts import Layout, read_rows
 from rollyard.prompts.feed import Feed
+from rollyard.report.exporter import address_of
 from rollyard.rewards.scorer import Reward
 from rollyard.sandbox import make_sandbox
 from rollyard.schedule import Policy
@@ -90,6 +92,7 @@ class AsyncYard:
         nodes: int | None = None,
         executor: str | Sequence[Any] | None = None,
         workers: int = 0,
+        metrics: int | str | None = None,
     ) -> None:
         given = [engines] if isinstance(engines, str | Engine) else list(engines or ())
         name = fspath(model) if model else None
@@ -119,6 +122,7 @@ class AsyncYard:
                 launch=launch,
                 workers=workers or 0,
                 ray=ray,
+                metrics=None if metrics is None else address_of(metrics),
                 blueprint=Blueprint(backend, options, Patience(least_s=stall_s, pool_s=pool_wait_s), probe, llmd),
                 policy=policy,
             )
@@ -214,6 +218,14 @@ class AsyncYard:
             self._wake_due = not await updates.wake()
             self._resting = "the pool discarded its weights: call update_weights()" if self._wake_due else None
 
+    async def save(self, batch: Batch, path: str | PathLike[str]) -> None:
+        """Write it as an output file, with what the pool did meanwhile, for `rollyard report` and `show`."""
+        from rollyard.store.batches import save
+
+        async with self._grounds.holding() as fleet:
+            history = await fleet.history()
+        await asyncio.to_thread(save, batch, Path(path).expanduser(), self._grounds.plan.model, history)
+
     async def health(self) -> dict[str, str]:
         """The state of each replica, by its name. See docs/clusters.md."""
         async with self._grounds.holding() as fleet:
@@ -285,7 +297,7 @@ class AsyncYard:
 
     async def _collect(self, prompts: Any, call: Call, spawn: Spawn) -> Batch:
         await self._run(prompts, call, sink := _Collector(), spawn)
-        return Batch(sink.groups, call.sampling.seed or 0, self._grounds.chat)
+        return Batch(sink.groups, call.sampling.seed or 0, self._grounds.chat, self._version)
 
     async def _run(self, prompts: Any, call: Call, sink: Sink, spawn: Spawn) -> None:
         self._check_serving()
@@ -295,7 +307,7 @@ class AsyncYard:
             rows = read_rows(prompts, call.layout, call.limit)
             feed = Feed(rig.preparer.prompts(rows), -(-rig.concurrency // call.n))
             spawn(feed.pump)
-            await Job(rig.troupe, rig.scorer, sink, rig.concurrency).run(feed)
+            await Job(rig.troupe, rig.scorer, sink, rig.concurrency, rig.tally).run(feed)
 
 
 def in_a_thread(work: Callable[[], None]) -> None:

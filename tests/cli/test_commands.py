@@ -95,6 +95,7 @@ def test_a_terminal_gets_a_bar_with_speed_and_time_left(cli, fake, ids):
     screen = os.read(ours, 1 << 16).decode(errors="replace")
     os.close(ours), os.close(theirs)
     assert "━" in screen and re.search(r"\d/3 samples  \d+ tokens/s  \d:\d\d:\d\d left", screen)
+    assert re.search(r"http://127.0.0.1:\d+ +healthy +3 running +\d+ tokens/s", screen)
 
 
 def test_doctor_names_each_missing_flag_and_each_odd_replica(cli, fake):
@@ -129,13 +130,17 @@ def test_the_flags_are_pinned():
         "--max-turns --max-tool-tokens --tool-format --thinking --sandbox --limit "
         "--prompt-column --answer-column --chat --chat-template --encoding --split --subset --backend --dtype "
         "--engine-option --replicas --tp --prefill --ray --nodes --executor --workers "
-        "--scheduler --concurrency --stall --pool-wait --probe --resume --overwrite --config",
+        "--scheduler --concurrency --stall --pool-wait --probe "
+        "--metrics --resume --overwrite --config",
         "up": "--model --backend --replicas --tp --prefill --ray --nodes --executor --dtype --engine-option --host "
         "--port --endpoints --logs --config",
+        "report": "outputs --out --perfetto --row --model",
         "show": "out --row --sample --model --ids --summary",
         "doctor": "--engine --model --backend --engine-option --temperature",
         "bench": "workload --engine --engine-option --policy --replicas --model --gpu --tp --memory-share --prompts "
         "-n --n --seed --max-context --max-pause --ray --rows --max-tokens --json --plot",
         "plan": "workload --replicas --like --model --gpu --tp --memory-share --prompts -n --n --split --json",
-        "serve": "--engine --picker --host --port --scheduler --pool-wait --engine-option",
+        "serve": "--engine --out --model --picker --host --port --max-tokens --temperature --seed --tool-format "
+        "--thinking --chat-template --expire --max-body --max-requests --max-episodes --image-host --backend --dtype "
+        "--scheduler --pool-wait --engine-option --resume --overwrite --config",
     }

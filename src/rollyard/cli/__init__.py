@@ -11,6 +11,7 @@ import rollyard
 from rollyard.cli.bench import bench
 from rollyard.cli.doctor import doctor
 from rollyard.cli.plan import plan
+from rollyard.cli.report import report
 from rollyard.cli.run import run
 from rollyard.cli.serve import serve
 from rollyard.cli.show import show
@@ -24,7 +25,7 @@ app = typer.Typer(
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, show, doctor, bench, plan, serve, up):
+for command in (run, show, report, doctor, bench, plan, serve, up):
     app.command()(command)
 
 

@@ -86,6 +86,11 @@ def read_config(context: typer.Context, path: Path | None) -> None:
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE.yaml", callback=read_config, is_eager=True, help="Flags from a file.")
 ]
+Dtype = Annotated[str | None, typer.Option(help="Of a model that runs here; float32 on a CPU unless given.")]
+ChatTemplate = Annotated[Path | None, typer.Option(metavar="FILE", help="A Jinja template for the model's own.")]
+Thinking = Annotated[
+    str, typer.Option(metavar="keep|template", help="Keep earlier thinking, or drop it where the template does.")
+]
 Replicas = Annotated[int | None, typer.Option(min=1, help="Launch this many servers of --backend.")]
 Tp = Annotated[int, typer.Option("--tp", min=1, help="GPUs that each launched replica is tensor parallel over.")]
 Prefill = Annotated[int, typer.Option(min=0, help="Launch this many more, which only compute prompts.")]

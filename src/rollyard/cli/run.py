@@ -54,9 +54,7 @@ def run(
     tool_format: Annotated[
         str, Option(metavar="NAME", help="auto, hermes, qwen3_xml, llama, mistral, or tags for <search> and <code>.")
     ] = "auto",
-    thinking: Annotated[
-        str, Option(metavar="keep|template", help="Keep earlier thinking, or drop it where the template does.")
-    ] = "keep",
+    thinking: options.Thinking = "keep",
     sandbox: Annotated[
         str,
         Option(metavar="local|URL|none", help="For a model's code: bubblewrap, Sandbox Fusion, or your own rights."),
@@ -65,12 +63,12 @@ def run(
     prompt_column: Annotated[str | None, Option(metavar="NAME", help="If it is not recognised.")] = None,
     answer_column: Annotated[str | None, Option(metavar="NAME", help="Likewise; a.b reaches inside one.")] = None,
     chat: Annotated[bool | None, Option(help="Whether a string is a user's message or raw text.")] = None,
-    chat_template: Annotated[Path | None, Option(metavar="FILE", help="A Jinja template for the model's own.")] = None,
+    chat_template: options.ChatTemplate = None,
     encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file that is not Unicode.")] = None,
     split: Annotated[str | None, Option(metavar="NAME", help="Of a hub data set.")] = None,
     subset: Annotated[str | None, Option(metavar="NAME", help="Of a hub data set.")] = None,
     backend: options.Backend = None,
-    dtype: Annotated[str | None, Option(help="Of a model that runs here; float32 on a CPU unless given.")] = None,
+    dtype: options.Dtype = None,
     engine_option: options.EngineOptions = None,
     replicas: options.Replicas = None,
     tp: options.Tp = 1,
@@ -88,6 +86,7 @@ def run(
     stall: Annotated[float, Option(metavar="SECONDS", help="The shortest silence that can be a stall.")] = 15.0,
     pool_wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait while no replica is up.")] = 60.0,
     probe: Annotated[bool, Option(help="Check the replicas' weights and logprobs with tiny requests.")] = True,
+    metrics: Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")] = None,
     resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
     config: options.Config = None,
@@ -154,6 +153,7 @@ def run(
         nodes=nodes,
         executor=executor,
         workers=workers,
+        metrics=metrics,
     )
     job = FileRun(
         prompts, out, "resume" if resume else "overwrite" if overwrite else "new", call, seed is not None, dtype

@@ -1,30 +1,139 @@
 """`rollyard serve`."""
 
+import gc
+import os
 import signal
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from rollyard.cli import options
 from rollyard.errors import InputError
 
+if TYPE_CHECKING:
+    from rollyard.serve.service import Service
+    from rollyard.yard import AsyncYard
+
 GRACE_S = 30.0
+GATEWAY_PORT, PICKER_PORT = 8080, 9002
 
 
 def serve(
     engines: options.Engines = None,
-    picker: Annotated[bool, Option("--picker", help="Be Envoy's ext_proc picker, as llm-d's is.")] = False,
-    host: Annotated[str, Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 9002,
+    out: Annotated[Path | None, Option(metavar="FILE", help="For the episodes, .parquet or .jsonl.")] = None,
+    model: options.Model = None,
+    picker: Annotated[bool, Option("--picker", help="Be Envoy's ext_proc picker, and no gateway.")] = False,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="To listen on. A gateway needs a key for others.")
+    ] = "127.0.0.1",
+    port: Annotated[int | None, Option(min=0, max=65535, help="8080, or 9002 for a picker; 0 is any.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The budget for an episode's whole response.")] = None,
+    temperature: Annotated[float, Option(help="Unless a request sets it.")] = 1.0,
+    seed: Annotated[int | None, Option(help="Random unless given.")] = None,
+    tool_format: Annotated[str, Option(metavar="NAME", help="auto, hermes, qwen3_xml, llama or mistral.")] = "auto",
+    thinking: options.Thinking = "keep",
+    chat_template: options.ChatTemplate = None,
+    expire: Annotated[float, Option(min=0.01, metavar="SECONDS", help="End an episode that is idle so long.")] = 900.0,
+    max_body: Annotated[float, Option(min=0.001, metavar="MIB", help="A larger request gets 413.")] = 32.0,
+    max_requests: Annotated[int, Option(min=1, help="At once; any more get 429.")] = 8192,
+    max_episodes: Annotated[int, Option(min=1, help="Open at once; any more get 429.")] = 65536,
+    image_host: Annotated[list[str] | None, Option(metavar="HOST", help="Fetch image URLs of this host.")] = None,
+    backend: options.Backend = None,
+    dtype: options.Dtype = None,
     scheduler: options.Scheduler = "rollyard",
-    pool_wait: Annotated[
-        float, Option(metavar="SECONDS", help="How long requests wait while no replica is up.")
-    ] = 60.0,
+    pool_wait: Annotated[float, Option(metavar="SECONDS", help="How long requests wait for a replica.")] = 60.0,
     engine_option: options.EngineOptions = None,
+    resume: Annotated[bool, Option("--resume", help="Add to the episodes that are there.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    config: options.Config = None,
 ) -> None:
-    """Choose the replica for each request that passes through Envoy."""
-    if not (picker and engines):
-        raise InputError("pass --picker, and an --engine for each replica")
+    """Serve OpenAI's and Anthropic's APIs in front of a pool, and record each episode."""
+    if picker:
+        if out or not engines:
+            raise InputError("with --picker, pass an --engine for each replica, and no --out")
+        return _pick(engines, host, PICKER_PORT if port is None else port, scheduler, pool_wait, engine_option)
+    if not (out and (model or engines)):
+        raise InputError("pass --out, and --model or --engine; or --picker")
+    if resume and overwrite:
+        raise InputError("pass --resume or --overwrite, not both")
+    gc.set_threshold(100_000, 20, 20)
+    from rollyard.call import Call
+    from rollyard.serve.front import Limits
+    from rollyard.serve.gateway import Keys
+    from rollyard.serve.service import Service
+    from rollyard.types import MAX_TOKEN_ID, Sampling
+    from rollyard.yard import AsyncYard
+
+    sampling = Sampling(
+        max_tokens=MAX_TOKEN_ID if max_tokens is None else max_tokens, temperature=temperature, seed=seed
+    )
+    rules: dict[str, Any] = {"tool_format": tool_format.replace("-", "_"), "thinking": thinking}
+    service = Service(
+        out=out,
+        mode="resume" if resume else "overwrite" if overwrite else "new",
+        call=Call.of(sampling=sampling, **rules),
+        keys=Keys.of(os.environ, host),
+        limits=Limits(int(max_body * 2**20), max_requests, {name.lower() for name in image_host or ()}),
+        episodes=max_episodes,
+        expire_s=expire,
+    )
+    settings: dict[str, Any] = {
+        "backend": backend,
+        "dtype": dtype,
+        "chat_template": chat_template,
+        "scheduler": scheduler,
+    }
+    settings |= {"engine_options": options.engine_options(engine_option), "pool_wait_s": pool_wait}
+    yard = AsyncYard(engines or (), model=model or _served(engines or [], engine_option), **settings)
+    return _serve(service, yard, host, GATEWAY_PORT if port is None else port)
+
+
+def _served(engines: list[str], engine_option: list[str] | None) -> str:
+    """The engines' own model, for its tokenizer."""
+    import uvloop
+
+    from rollyard.fleet import Fleet
+    from rollyard.yard import AsyncYard
+
+    async def ask() -> str:
+        async with AsyncYard(engines, engine_options=options.engine_options(engine_option), probe=False) as yard:
+            fleet = yard._grounds.fleet
+            if not (isinstance(fleet, Fleet) and fleet.pool.info.models):
+                raise InputError("the engines do not name their model: pass --model for its tokenizer")
+            return fleet.pool.info.models[0]
+
+    return uvloop.run(ask())
+
+
+def _serve(service: "Service", yard: "AsyncYard", host: str, port: int) -> None:
+    import asyncio
+
+    import uvloop
+    from yarl import URL
+
+    from rollyard.serve.gateway import listen
+
+    async def main() -> Any:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def ready() -> None:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+            gc.freeze()
+            url = URL.build(scheme="http", host=host, port=listener.getsockname()[1])
+            print(f"serving on {url}; an episode's base URL is {url}/episodes/ID/v1", flush=True)
+
+        with listen(host, port) as listener:
+            return await service.run(yard, listener, ready, stop)
+
+    summary = uvloop.run(main())
+    print("\n".join([*summary.lines(), f"{'output':<11} {service.out}"]) if summary else "no episode was recorded")
+
+
+def _pick(
+    engines: list[str], host: str, port: int, scheduler: str, pool_wait: float, engine_option: list[str] | None
+) -> None:
     import asyncio
 
     import uvloop

@@ -44,7 +44,7 @@ class _Line:
     def __init__(self, fleet: Fleet, turnstiles: dict[Hashable, Turnstile]) -> None:
         self._fleet, self._turnstiles = fleet, turnstiles
         self._turns: Turns = {}
-        self._asking: dict[int, int] = {}
+        self._asking: dict[int, tuple[int, int]] = {}
         self._unclosed: set[int] = set()
         self._holds: dict[int, asyncio.Task[None]] = {}
 
@@ -59,7 +59,8 @@ class _Line:
         """Every earlier order has arrived."""
 
     async def generate(self, order: Order) -> Reply:
-        turns, self._asking[order.sample] = self._turns.setdefault(order.sample, {}), order.key
+        owner = order.sample if order.owner is None else order.owner
+        turns, self._asking[order.sample] = self._turns.setdefault(owner, {}), (owner, order.key)
         self._unclosed.add(order.sample)
         work = asyncio.create_task(self._fleet.generate(order))
         work.add_done_callback(lambda _: self._asking.pop(order.sample, None))
@@ -74,6 +75,9 @@ class _Line:
         finally:
             if reply and reply.finish != "error":
                 turns[order.key] = reply
+
+    async def peek(self, samples: list[int]) -> dict[int, Reply]:
+        return await self._fleet.peek(samples)
 
     async def close_sample(self, sample: int, complete: bool) -> None:
         while sample in self._asking:  # its turn is being cancelled
@@ -106,8 +110,9 @@ class _Line:
     async def turns(self) -> Turns:
         asking, found = dict(self._asking), {sample: dict(turns) for sample, turns in self._turns.items()}
         for sample, reply in (await self._fleet.peek(list(asking))).items():
-            if reply and sample in found:
-                found[sample][asking[sample]] = reply
+            owner, key = asking[sample]
+            if reply and owner in found:
+                found[owner][key] = reply
         return found
 
     async def hang_up(self) -> None:

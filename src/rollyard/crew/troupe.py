@@ -13,7 +13,7 @@ from rollyard.crew.crew import Crashed, Crew
 from rollyard.crew.hand import Hand
 from rollyard.episode import Halted, Stage
 from rollyard.episode.agents import Cast
-from rollyard.episode.episode import episode_ids
+from rollyard.episode.stage import episode_ids
 from rollyard.episode.troupe import Kit, Parcels, Part, Progress, Troupe, unwrapped
 from rollyard.errors import InputError, RollyardError
 from rollyard.fleet import Reply
@@ -100,3 +100,4 @@ class CrewTroupe(Troupe):
 
     async def close(self) -> None:
         await self._crew.dismiss(self._call)
+        await super().close()

@@ -1,33 +1,29 @@
 """One sample as an agent sees it."""
 
 import asyncio
-import bisect
 import contextlib
-import itertools
 import numbers
-import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from rollyard.chat import Chat
 from rollyard.chat.chat import Encoded
 from rollyard.chat.messages import clean_messages, image_content, join_contents
 from rollyard.episode.context import Context
-from rollyard.episode.stage import Stage
+from rollyard.episode.conversation import Conversation
+from rollyard.episode.reading import cut_at_stop, read_calls, turn_key
+from rollyard.episode.stage import Stage, episode_ids
 from rollyard.episode.transcript import Transcript
 from rollyard.errors import InputError, OutOfTokens, RollyardError, ServiceError, describe
 from rollyard.fleet import Order, Reply
 from rollyard.prompts.layout import plain
 from rollyard.rewards.values import Score, read_score
-from rollyard.seeds import digest, mix
+from rollyard.seeds import mix
 from rollyard.tools.base import Tool
 from rollyard.types import Finish, Message, Prompt, Sample, Sampling, ToolCall, ToolUse, Turn, as_tokens
 
 Agent = Callable[["Episode"], Awaitable[Any]]
-episode_ids = itertools.count(secrets.randbits(30) << 32)  # several processes may share a fleet
 
 
 class Halted(BaseException):
@@ -57,6 +53,8 @@ class Episode:
         self._id, self._single = next(episode_ids) if given_id is None else given_id, False
         self._busy: asyncio.Task[Any] | None = None
         self._over = self._cut = False
+        self._talk: Conversation | None = None
+        self._url = ""
         self._asked: list[tuple[Transcript, int, Sampling, Reply]] = []
 
     @property
@@ -81,7 +79,22 @@ class Episode:
     @property
     def messages(self) -> list[Message]:
         """A copy of the present context as a chat. A prompt of raw text is its first message."""
-        return plain(self._context.now.messages)  # type: ignore[no-any-return]
+        return plain(self._transcripts()[-1].messages)  # type: ignore[no-any-return]
+
+    @property
+    def base_url(self) -> str:
+        """For a program that speaks OpenAI's or Anthropic's API. What it asks there becomes part of this sample."""
+        if self._talk is None:
+            from rollyard.serve.harness import Harnesses
+
+            if self._over:
+                raise InputError("an episode has no base_url once its agent has returned")
+            self._context.chat("base_url")
+            stage, owner = self._stage, self._id if self._keyed else None
+            self._talk = Conversation(stage, self._prompt, self._sample, self._context, self._deadline, owner)
+            self._talk.saved = dict(self._saved or {})
+            self._url = Harnesses.of(stage).admit(self._talk)
+        return self._url
 
     @property
     def tokens_left(self) -> int:
@@ -102,10 +115,7 @@ class Episode:
         message: Message = {"role": "assistant", "content": text}
         calls: list[ToolCall] = []
         if chat and text is not None:
-            # Some formats mark a call with a special token.
-            body = tokens[:-1] if tokens and tokens[-1] in chat.special else tokens
-            marked = text if chat.special.isdisjoint(body) else chat.decode(body, special=True)
-            content, calls = parser.parse(marked, len(self._asked))
+            content, calls = read_calls(tokens, text, chat, parser, len(self._asked))
             if self._prompt.tools and (whole := [call.to_dict() for call in calls if not call.error]):
                 message |= {"content": content, "tool_calls": whole}
         self._context.said(message, calls)
@@ -195,7 +205,7 @@ class Episode:
         )
         order.deadline = self._deadline
         if self._saved or self._keyed:
-            order.key = _key(transcript, len(transcript), sampling)
+            order.key = turn_key(transcript, len(transcript), sampling)
             order.begun = self._saved.pop(order.key, None) if self._saved else None
         if order.begun is not None and order.begun.finish in ("stop", "length"):
             reply = order.begun
@@ -205,7 +215,7 @@ class Episode:
                 reply = await self._stage.fleet.generate(order)
             self._asking = None
         if sampling.stop and len(reply.events) > 1 and chat:
-            _cut_at_stop(reply, sampling.stop, chat)
+            cut_at_stop(reply, sampling.stop, chat)
         self._asked.append((transcript, len(transcript), sampling, reply))
         transcript.add_turn(reply)
         context.left -= len(reply)
@@ -228,6 +238,8 @@ class Episode:
                 complete = True
             finally:
                 self._leave(complete)
+                if self._talk:
+                    await self._talk.close(complete)
                 if begun and (rewards := await self._stage.toolbox.end(begun, self, complete)):
                     info = {"tool_rewards": rewards} | (info or {})
         except (Exception, SystemExit) as fault:
@@ -247,9 +259,28 @@ class Episode:
             result = await agent(self)
         except OutOfTokens:
             result = None
+        except Exception:
+            if not self._talk_has_ended():  # else the harness has failed on being told so
+                raise
+            result = None
+        if self._talk:
+            self._talk_has_ended()
+            result = self._talk.reward if result is None else result
         self._context.flush(going_on=False)
         scored = isinstance(result, numbers.Number | dict) or hasattr(result, "item")
         return read_score(result) if scored else (None, None)
+
+    def _talk_has_ended(self) -> bool:
+        """Whether the harness was refused a turn for the sample's limits. A fault of the pool is raised."""
+        if self._talk and self._talk.fault:
+            raise Halted(self._talk.fault) if self._talk.halted else RollyardError(self._talk.fault)
+        return bool(self._talk and self._talk.refused)
+
+    def _transcripts(self) -> list[Transcript]:
+        own = self._context.transcripts
+        if not (self._talk and (theirs := self._talk.transcripts)):
+            return own
+        return [transcript for transcript in own if len(transcript)] + theirs
 
     def _leave(self, complete: bool) -> None:
         self._over, fleet = True, self._stage.fleet
@@ -260,39 +291,24 @@ class Episode:
             fleet.close_sample(self._id, complete)
 
     def _result(self, error: str | None, reward: float | None = None, info: dict[str, Any] | None = None) -> Sample:
-        segments = [transcript.segment(self._stage.chat, self._single) for transcript in self._context.transcripts]
+        segments = [transcript.segment(self._stage.chat, self._single) for transcript in self._transcripts()]
         metadata = self._prompt.metadata if self._metadata is None else self._metadata
+        metadata = metadata | self._talk.notes() if self._talk else metadata
         if error:
             return Sample(self.row, self._sample, segments, "error", metadata, error=f"row {self.row}: {error}")
         finish = "length" if self._context.overflowed else self._finish
+        finish = self._talk.finish if self._talk and finish == "stop" else finish
         finish = "tool_output" if finish == "stop" and self._cut else finish
         return Sample(self.row, self._sample, segments, finish, metadata, reward, info)
 
-    def _open_turn(self) -> int | None:
-        return _key(*self._asking[:3]) if self._asking else None
+    def _open_turns(self) -> dict[int, int]:
+        """The key of each, by the id that the fleet knows it by."""
+        own = {self._id: turn_key(*self._asking[:3])} if self._asking else {}
+        return own | (self._talk.open_turns if self._talk else {})
 
     def _progress(self, peeked: dict[int, Reply]) -> dict[int, Reply]:
         """The turns so far, for an episode that later asks for the same ones to go on from."""
-        begun = {_key(*self._asking[:3]): self._asking[3]} if self._asking and self._asking[3] else {}
-        asked = {_key(*turn[:3]): turn[3] for turn in self._asked if len(turn[3]) and turn[3].finish != "error"}
-        return (self._saved or {}) | begun | peeked | asked
-
-
-def _key(transcript: Transcript, position: int, sampling: Sampling) -> int:
-    seen = (image.digest for image in transcript.images if image.start < len(transcript.prompt) + position)
-    response, settings = transcript.response[:position].tobytes(), msgspec.json.encode(sampling)
-    return mix(transcript.digest, digest(response), digest(settings), *seen)
-
-
-def _cut_at_stop(reply: Reply, stops: Sequence[str], chat: Chat) -> None:
-    """An engine cannot see a stop string that began in an earlier request of the same turn."""
-    tokens = np.frombuffer(reply.tokens, np.int32).tolist()
-
-    def stopped(count: int) -> bool:
-        text = chat.decode(tokens[:count], special=True)
-        return any(stop in text for stop in stops)
-
-    if stopped(len(tokens)):
-        size = 4 * bisect.bisect_left(range(len(tokens)), True, key=stopped)
-        reply.tokens, reply.logprobs, reply.versions = reply.tokens[:size], reply.logprobs[:size], reply.versions[:size]
-        reply.finish, reply.error = "stop", None
+        begun = {turn_key(*self._asking[:3]): self._asking[3]} if self._asking and self._asking[3] else {}
+        asked = {turn_key(*turn[:3]): turn[3] for turn in self._asked if len(turn[3]) and turn[3].finish != "error"}
+        theirs = (self._talk.saved, self._talk.answered) if self._talk else ({}, {})
+        return (self._saved or {}) | theirs[0] | begun | peeked | asked | theirs[1]

@@ -1,7 +1,10 @@
 """What all episodes of one call share."""
 
+import asyncio
+import itertools
+import secrets
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from rollyard.chat import Chat
 from rollyard.chat.calls import Format, Parser
@@ -10,9 +13,10 @@ from rollyard.fleet import Fleet
 from rollyard.fleet.link import FleetLink
 from rollyard.gate import check_positive
 from rollyard.tools.toolbox import Toolbox
-from rollyard.types import Prompt
+from rollyard.types import Prompt, Schema
 
 Thinking = Literal["keep", "template"]
+episode_ids = itertools.count(secrets.randbits(30) << 32)  # several processes may share a fleet
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,19 +41,24 @@ class Stage:
     chat: Chat | None
     toolbox: Toolbox
     rules: Rules
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    harnesses: Any = None  # the server behind `Episode.base_url`, once an agent has asked for that
     _parsers: dict[tuple[str, ...], Parser] = field(default_factory=dict)
 
     def parser(self, prompt: Prompt) -> Parser:
         """For the tools that this row is offered, or whose schemas it brings for its own agent."""
         if parser := self._parsers.get(prompt.offered):
             return parser
-        functions = [schema.get("function", schema) for schema in prompt.tools or ()]
-        parser = Parser(
-            self.rules.tool_format,
-            {f.get("name"): (f.get("parameters") or {}).get("properties") or {} for f in functions},
-            self.toolbox.tags(prompt.offered) if self.rules.tool_format == "tags" else {},
-            bool(self.chat and self.chat.template.opens_thinking),
-        )
+        parser = self.parser_of(prompt.tools, prompt.offered)
         if prompt.offered:
             self._parsers[prompt.offered] = parser
         return parser
+
+    def parser_of(self, tools: list[Schema] | None, offered: tuple[str, ...] = ()) -> Parser:
+        functions = [schema.get("function", schema) for schema in tools or ()]
+        return Parser(
+            self.rules.tool_format,
+            {f.get("name"): (f.get("parameters") or {}).get("properties") or {} for f in functions},
+            self.toolbox.tags(offered) if self.rules.tool_format == "tags" else {},
+            bool(self.chat and self.chat.template.opens_thinking),
+        )

@@ -50,10 +50,13 @@ class Transcript:
     def add_given(self, tokens: Tokens, images: Sequence[Image] = ()) -> None:
         """The images are placed within these tokens."""
         if images:
-            at = len(self.prompt) + len(self)
-            moved = (msgspec.structs.replace(image, start=at + image.start, end=at + image.end) for image in images)
-            self.images = (*self.images, *moved)
+            self.images = self.with_images(images)
         self._extend(tokens, b"\0", bytes(4 * len(tokens)), b"\xff" * (4 * len(tokens)))
+
+    def with_images(self, images: Sequence[Image]) -> tuple[Image, ...]:
+        """Its own, and those of tokens that are to follow."""
+        at = len(self.prompt) + len(self)
+        return (*self.images, *(msgspec.structs.replace(i, start=at + i.start, end=at + i.end) for i in images))
 
     def _extend(self, tokens: Tokens, mask: bytes, logprobs: bytes, versions: bytes) -> None:
         start, end = len(self), len(self) + len(tokens)

@@ -64,13 +64,12 @@ class Troupe:
 
     async def progress(self) -> Progress:
         """Every episode's turns so far, the open one included. They go on."""
-        keys = {episode._id: key for episode in self._episodes.values() if (key := episode._open_turn()) is not None}
-        partial = await self.stage.fleet.peek(list(keys))
-        found = {}
-        for number, episode in self._episodes.items():
-            reply = partial.get(episode._id)
-            found[number] = episode._progress({keys[episode._id]: reply} if reply else {})
-        return found
+        keys = {number: episode._open_turns() for number, episode in self._episodes.items()}
+        partial = await self.stage.fleet.peek([id for turns in keys.values() for id in turns])
+        return {
+            number: episode._progress({key: partial[id] for id, key in keys.get(number, {}).items() if partial.get(id)})
+            for number, episode in self._episodes.items()
+        }
 
     def forget(self, number: int) -> None:
         self._episodes.pop(number, None)
@@ -80,7 +79,8 @@ class Troupe:
         await self.stage.fleet.flush()
 
     async def close(self) -> None:
-        pass
+        if self.stage.harnesses:
+            await self.stage.harnesses.close()
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,3 +174,4 @@ class RemoteTroupe(Troupe):
     async def close(self) -> None:
         with contextlib.suppress(RollyardError):
             await self._channel.call("venue.dismiss", self._number)
+        await super().close()

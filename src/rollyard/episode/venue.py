@@ -52,7 +52,9 @@ class Venue:
             scorer = Scorer(*map(_unpacked, kit.scoring))
             stack.push_async_callback(scorer.close)
         toolbox = await stack.enter_async_context(self._shed.lend(list(tools)))
-        self._calls[call] = _Hired(Troupe(Stage(self._fleet, self._chat, toolbox, kit.rules), cast), scorer, stack)
+        troupe = Troupe(Stage(self._fleet, self._chat, toolbox, kit.rules), cast)
+        stack.push_async_callback(troupe.close)
+        self._calls[call] = _Hired(troupe, scorer, stack)
 
     async def dismiss(self, call: int) -> None:
         if hired := self._calls.pop(call, None):

@@ -18,8 +18,8 @@ class Dispatcher:
         self._deciding = self._reviewing = False
 
     @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def submit(self, ticket: Ticket) -> asyncio.Future[str | None]:
         """Resolves once the ticket has a replica, or to the reason why it never will. `finish` must follow."""

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,6 +19,7 @@ from rollyard.fleet.blueprint import Blueprint
 from rollyard.fleet.care import Care
 from rollyard.fleet.delegation import Delegation, Route
 from rollyard.fleet.dispatcher import Dispatcher
+from rollyard.fleet.figures import Figures
 from rollyard.fleet.legacy import Legacy
 from rollyard.fleet.orders import Order, Reply
 from rollyard.fleet.pairs import Elsewhere, Pair, Pairs
@@ -27,6 +29,7 @@ from rollyard.fleet.roster import Roster
 from rollyard.fleet.underway import Underway
 from rollyard.fleet.updates import Updates
 from rollyard.schedule import Policy, Ticket
+from rollyard.schedule.planner import Planner
 from rollyard.types import Event, Sampling, keyed
 
 ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
@@ -76,7 +79,7 @@ class Fleet:
 
     @property
     def has_waiting(self) -> bool:
-        return self._dispatcher.has_waiting
+        return bool(self._dispatcher.waiting)
 
     @property
     def is_idle(self) -> bool:
@@ -90,6 +93,19 @@ class Fleet:
         if llmd := self._blueprint.llmd:
             self._delegation = Delegation(llmd, self.pool, self._blueprint.options.get("api_key"))
             await self._delegation.start(self._care)
+
+    async def figures(self) -> Figures:
+        return Figures.of(self.pool, self._dispatcher.waiting)
+
+    async def history(self) -> list[dict[str, Any]]:
+        """The timeline, and what the schedule has found each replica to be, which `plan` and `report` start from."""
+        entries = self.pool.timeline.entries()
+        for replica in self.pool.replicas:
+            if replica.release and isinstance(self.policy, Planner):
+                costs, kv_tokens = self.policy.hardware(replica.index)
+                facts = {"event": "costs", **costs._asdict(), "kv_tokens": kv_tokens}
+                entries.append({"time": time.time(), "replica": replica.name, **facts})
+        return entries
 
     async def vet(self, sampling: Sampling) -> None:
         await self.pool.vet(sampling)
@@ -277,6 +293,7 @@ class Fleet:
             event.outcome = "recalled" if leg.recalled else "update"
         event.end, event.tokens, event.cached_tokens = time.time(), len(reply) - had, out.cached_tokens
         reply.events.append(event)
+        replica.counts.add(event)
         if fault or out.finish == "abort":
             return fault
         if order.sampling.routed_experts:

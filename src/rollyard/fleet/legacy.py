@@ -7,7 +7,7 @@ from rollyard.fleet.health import Health, Sign
 from rollyard.fleet.pool import Pool
 
 _OF_THE_POOL = ("reference", "versions", "temperature", "context_tokens", "warned", "timeline")
-_OF_A_REPLICA = ("release", "loaded", "tainted", "raw_logprobs")
+_OF_A_REPLICA = ("release", "loaded", "tainted", "raw_logprobs", "tokens", "counts")
 
 
 class Legacy(NamedTuple):

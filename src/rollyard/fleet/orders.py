@@ -41,3 +41,4 @@ class Order(msgspec.Struct):
     begun: Reply | None = None
     deadline: float | None = None  # on the monotonic clock
     key: int = 0  # from a worker: by what an episode that is played again would ask for this turn
+    owner: int | None = None  # from a worker: that episode's id, if it is not `sample`

@@ -5,9 +5,10 @@ import contextlib
 import logging
 import socket
 import sys
-from typing import cast
+from typing import Any, cast
 
 from rollyard.channel import Calls, Channel, Gone, Logs
+from rollyard.fleet.figures import Figures
 from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.legacy import Legacy
 from rollyard.fleet.link import FleetLink
@@ -49,6 +50,12 @@ class RemoteFleet(FleetLink):
             await remote.close()
             raise
         return remote
+
+    async def figures(self) -> Figures:
+        return await self.channel.call("fleet.figures")  # type: ignore[no-any-return]
+
+    async def history(self) -> list[dict[str, Any]]:
+        return await self.channel.call("fleet.history")  # type: ignore[no-any-return]
 
     async def close(self) -> None:
         try:

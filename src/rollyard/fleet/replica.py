@@ -11,6 +11,7 @@ from rollyard.errors import RollyardError, SetupError, Stopped, describe
 from rollyard.fleet.health import Health
 from rollyard.fleet.pulse import Pulse
 from rollyard.fleet.versions import Mark, Release
+from rollyard.types import Event
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +32,24 @@ class Leg:
     def cut(self) -> None:
         if self.limit.when() is None:
             self.limit.reschedule(0)
+
+
+@dataclass(slots=True)
+class Counts:
+    """Of a replica's requests that have ended."""
+
+    outcomes: dict[str, int] = field(default_factory=dict)
+    prompt_tokens: int = 0  # of those that said how many were cached
+    cached_tokens: int = 0
+    queued_s: float = 0.0
+    paused_s: float = 0.0
+
+    def add(self, event: Event) -> None:
+        self.outcomes[event.outcome] = self.outcomes.get(event.outcome, 0) + 1
+        self.queued_s += event.start - event.queued
+        if event.cached_tokens is not None:
+            self.prompt_tokens += event.prompt_tokens
+            self.cached_tokens += event.cached_tokens
 
 
 class Replica:
@@ -56,7 +75,7 @@ class Replica:
         self.failures = 0  # requests that failed since one last got through
         self.outages = 0  # times that it went down since then
         self.legs: set[Leg] = set()
-        self.tokens = 0
+        self.tokens, self.counts = 0, Counts()
         self._tokens = self._moved = 0
 
     @property

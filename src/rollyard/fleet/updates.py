@@ -266,6 +266,7 @@ class Updates:
         if not pool.asleep:
             await refit.resume(replica)
         round.paused_s[replica.name] = time.monotonic() - round.began
+        replica.counts.paused_s += round.paused_s[replica.name]
         pool.timeline.note(replica, "update", version=round.release.version, seconds=round.paused_s[replica.name])
         if not replica.up:
             pool.set_up(replica)

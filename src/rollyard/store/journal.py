@@ -10,7 +10,7 @@ import os
 import struct
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import numpy as np
 
 from rollyard.errors import InputError
 from rollyard.fleet import Reply
+from rollyard.store.output import sync_folder
 from rollyard.store.records import Record
 
 FORMAT = 2
@@ -112,6 +113,25 @@ class Journal:
     def add_timeline(self, entries: list[dict[str, Any]]) -> None:
         self.timeline += entries
         self._append(_TIMELINE, entries)
+
+    def sync(self, name_too: bool = False) -> None:
+        """Make what has been added outlast a power cut. It blocks."""
+        os.fdatasync(self._fd)
+        if name_too:
+            sync_folder(self.path.parent)
+
+    def refill(self, header: dict[str, Any], samples: Iterable[list[Record]], timeline: list[dict[str, Any]]) -> None:
+        """Begin with an output's content. Until all is in, it loads as empty, so the output still counts."""
+        os.ftruncate(self._fd, 0)
+        self._end = 0
+        self._write(_OPENING + bytes(_FRAME.size + len(payload := _encode(header))))
+        for records in samples:
+            self.add(records)
+        self.add_timeline(timeline)
+        self.sync()
+        end, self._end = self._end, len(_OPENING)
+        self._append(_HEADER, msgspec.Raw(payload))
+        self.header, self._end = header, end
 
     def records(self) -> Iterator[Record]:
         """By row, sample and segment."""

@@ -29,5 +29,5 @@ def to_ray(batch: Batch, shares: int) -> list[Any]:
     if not ray.is_initialized():  # or Ray would start a cluster
         raise InputError("to_ray needs a connection to Ray: call ray.init, or give the yard `ray=`")
     chat = cast(Chat, _Travelling(batch._chat)) if isinstance(batch._chat, Chat) else batch._chat
-    whole = Batch(batch.groups, batch.seed, chat)
+    whole = Batch(batch.groups, batch.seed, chat, batch._version)
     return [ray.put(whole.share(index, shares)) for index in range(shares)]

@@ -38,7 +38,11 @@ def write_output(path: Path, records: Iterable[Record], about: dict[str, Any]) -
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)  # the new name must be on disk before the journal is deleted
+    sync_folder(path.parent)  # the new name must be on disk before the journal is deleted
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     except OSError:

@@ -206,7 +206,12 @@ class Flow:
         assert self._rig
         self._book.deliver(places)
         taken = [key for key, group in self._groups.items() if group.place not in self._book.dues]
-        return Batch([_whole(self._groups.pop(key)) for key in taken], self._seed, self._rig.troupe.stage.chat)
+        return Batch(
+            [_whole(self._groups.pop(key)) for key in taken],
+            self._seed,
+            self._rig.troupe.stage.chat,
+            self._home.version,
+        )
 
     def _top_up(self) -> int:
         """Open the groups that have been read, and have more read. Returns how many are still wanted."""
@@ -265,7 +270,7 @@ class Flow:
             rig = self._home._rig(self._call, self._pacing.max_staleness > 0, self._pacing.isolate_agent)
             self._rig = await self._stack.enter_async_context(rig)
         if self._running is None:
-            job = Job(self._rig.troupe, self._rig.scorer, self, self._rig.concurrency, self._deadline)
+            job = Job(self._rig.troupe, self._rig.scorer, self, self._rig.concurrency, self._rig.tally, self._deadline)
             supply = _Supply([group.prompt for group in self._groups.values()])
             self._running, self._unsent = (job, supply, asyncio.create_task(job.run(supply))), True
             self._running[2].add_done_callback(self._job_ended)

@@ -1,0 +1,81 @@
+"""A gateway in this process, or as the real command."""
+
+import asyncio
+import contextlib
+import re
+from dataclasses import dataclass
+
+import aiohttp
+
+from rollyard import Sampling
+from rollyard.call import Call
+from rollyard.serve.front import Limits
+from rollyard.serve.gateway import Keys, listen
+from rollyard.serve.service import Service
+from rollyard.store.output import read_records
+from rollyard.store.records import restore
+
+
+@dataclass
+class Served:
+    url: str
+    out: object
+    http: aiohttp.ClientSession
+
+    def base(self, episode):
+        return f"{self.url}/episodes/{episode}/v1"
+
+    async def post(self, path, body=None, status=200, **options):
+        async with self.http.post(self.url + path, json=body, **options) as reply:
+            assert reply.status == status, await reply.text()
+            return await reply.json()
+
+    async def say(self, episode, messages, status=200, **fields):
+        """Returns the model's message, or the error."""
+        found = await self.post(f"/episodes/{episode}/v1/chat/completions", {"messages": messages} | fields, status)
+        return found["choices"][0]["message"] if status == 200 else found["error"]
+
+    async def finish(self, episode, status=200, **fields):
+        return await self.post(f"/episodes/{episode}/finish", fields, status)
+
+
+def samples_in(path):
+    """By the name of their episode."""
+    records = {}
+    for record in read_records(path):
+        records.setdefault((record.row, record.sample), []).append(record)
+    return {sample.metadata["episode"]: sample for sample in (restore(each, {}) for each in records.values())}
+
+
+@contextlib.asynccontextmanager
+async def serving(yard, out, max_tokens=4000, keys=(None, None), thinking="keep", **settings):
+    defaults = {"mode": "new", "limits": Limits(), "episodes": 10_000, "expire_s": 600}
+    call = Call.of(sampling=Sampling(max_tokens=max_tokens), thinking=thinking)
+    service, ready, stop = (
+        Service(out=out, call=call, keys=Keys(*keys), **defaults | settings),
+        asyncio.Event(),
+        asyncio.Event(),
+    )
+    with listen("127.0.0.1", 0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        running = asyncio.create_task(service.run(yard, listener, ready.set, stop))
+        running.add_done_callback(lambda _: ready.set())
+        try:
+            await ready.wait()
+            if not running.done():
+                async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+                    yield Served(url, out, http)
+        finally:
+            stop.set()
+            await running
+
+
+def address(process):
+    """Of a `rollyard serve` that has been started, once it is ready."""
+    found = re.search(r"serving on (\S+);", process.stdout.readline())
+    assert found, process.stderr.read()
+    return found[1]
+
+
+def user(text):
+    return {"role": "user", "content": text}
