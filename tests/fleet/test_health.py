@@ -8,7 +8,10 @@ import pytest
 
 from fake import assert_whole, rows
 from rollyard import AsyncYard, Sampling
+from rollyard.engines import Output
 from rollyard.fleet.health import Health, Sign, after, paces
+from rollyard.fleet.pulse import Patience, Pulse
+from rollyard.fleet.replica import Leg, Replica
 from trainable import until, versions_of
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
@@ -26,6 +29,13 @@ def test_only_a_replica_that_has_passed_begins_to_serve_and_none_comes_back_once
         assert health not in (Health.DRAINING, Health.LEFT) or new in (health, Health.LEFT)
     assert {after(health, sign) for health in Health for sign in Sign} == set(Health)
     assert after(Health.HUNG, Sign.ERRS) is Health.HUNG, "only a token or a new process ends a hang"
+
+
+def test_tokens_that_an_abort_brings_out_are_no_sign_of_life():
+    replica = Replica(0, None, Pulse(Patience(), 0.0))
+    replica.legs = {leg := Leg("id", Output(), None, recalled=True)}
+    leg.out.add([1, 2], [0.0, 0.0])
+    assert not replica.listen(20.0) and (replica.pulse.silence_s(20.0), replica.tokens) == (20, 2)
 
 
 def test_slow_has_two_bounds():

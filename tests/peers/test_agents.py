@@ -6,6 +6,8 @@ import runpy
 import signal
 import urllib.request
 
+import pytest
+
 import servers
 import tiny
 from real_agents import EXAMPLES
@@ -13,6 +15,7 @@ from rollyard import Sampling, Yard
 from rollyard.tools import Function
 from serving import address, samples_in
 
+pytestmark = pytest.mark.timeout(1200)
 calculator = runpy.run_path(str(EXAMPLES / "calculator" / "calculator.py"))["calculator"]
 TOOLS = Function(calculator).schemas
 QUESTIONS = [f"What is {number} * 48?" for number in (613, 278, 905)]

@@ -123,7 +123,8 @@ class Care:
         # If this process was what stood still, tokens wait unread in its sockets.
         await asyncio.sleep(min(WATCH_S, limit_s))
         if silent():
-            pool.take_down(replica, Sign.SILENT, f"has stalled: no token for {pulse.silence_s(time.monotonic()):.0f} s")
+            silent_s = pulse.silence_s(time.monotonic())
+            pool.take_down(replica, Sign.SILENT, f"has stalled: no token for {silent_s:.0f} s", silent_s=silent_s)
             replica.cut_all()
 
     async def _revive(self, replica: Replica) -> bool:

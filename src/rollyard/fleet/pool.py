@@ -108,14 +108,14 @@ class Pool:
         self.prefillers = [each for each in self.members if each.role == "prefill"]
         return True
 
-    def mark(self, replica: Replica, sign: Sign, fault: str | None = None) -> None:
+    def mark(self, replica: Replica, sign: Sign, fault: str | None = None, **details: float) -> None:
         """Every change of health is made here."""
         was, now = replica.health, after(replica.health, sign)
         replica.health, replica.fault = now, fault or replica.fault
         if now is was:
             return
         event = "health" if was.is_up == now.is_up else "up" if now.is_up else "down"
-        self.timeline.note(replica, event, state=now.value, **({"reason": fault} if fault else {}))
+        self.timeline.note(replica, event, state=now.value, **details, **({"reason": fault} if fault else {}))
         if now is Health.SLOW:
             self.report([(replica, Finding("warning", "takes over twice as long as the others, so it gets less work"))])
         if now is Health.LEFT:
@@ -127,12 +127,12 @@ class Pool:
         replica.failures = 0
         self.mark(replica, Sign.PASSED)
 
-    def take_down(self, replica: Replica, sign: Sign, fault: str) -> None:
+    def take_down(self, replica: Replica, sign: Sign, fault: str, **details: float) -> None:
         if replica.up:
             replica.outages += 1
             if replica.outages == 1 and replica is not self.front:
                 log.warning("%s %s; its samples go on elsewhere, or when it is back", replica.name, fault)
-            self.mark(replica, sign, fault)
+            self.mark(replica, sign, fault, **details)
 
     def blame(self, replica: Replica, fault: RollyardError) -> None:
         if isinstance(fault, Failed):

@@ -143,8 +143,9 @@ class Replica:
         if new := len(leg.out.tokens) - leg.counted:
             leg.counted += new
             self.tokens += new
-            self._tokens += new
-            self._moved += 1
+            if not (leg.recalled or leg.interrupted):  # an abort brings out old tokens, even from a replica that hangs
+                self._tokens += new
+                self._moved += 1
 
     def listen(self, now: float) -> bool:
         """Note the tokens that have come since the last call, and say if there were any."""

@@ -87,7 +87,7 @@ def _histogram(values: list[Any], whole: bool = False) -> list[list[Any]]:
     step = math.ceil((high + 1 - low) / BARS) if whole else (high - low) / BARS
     bars, edges = np.histogram(values, np.arange(low, high + step + 1, step) if whole else BARS)
     spell = (
-        (lambda a, b: f"{a:,} to {b - 1:,}" if step > 1 else f"{a:,}")
+        (lambda a, b: f"{a:,} to {min(b - 1, high):,}" if step > 1 else f"{a:,}")
         if whole
         else (lambda a, b: f"{a:.3g} to {b:.3g}")
     )

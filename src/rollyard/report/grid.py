@@ -83,7 +83,10 @@ def lanes(run: Run) -> list[Lane]:
             state = entry.get("state", "down" if event == "down" else "healthy")
             _close(own, since.pop(own.name, None), now)
             if state not in ("healthy", "slow", "draining"):
-                since[own.name] = (0.0 if state == "starting" and not own.absent else now), state
+                since[own.name] = (
+                    (0.0 if state == "starting" and not own.absent else now - entry.get("silent_s", 0)),
+                    state,
+                )
     for name, opened in since.items():
         _close(found[name], opened, 1e12)
     return sorted(found.values(), key=lambda lane: (len(lane.name), lane.name))

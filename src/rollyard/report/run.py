@@ -78,6 +78,7 @@ def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> Run:
         raise InputError(f"{path} is not finished: run its command again with --resume")
     run = Run(path, read_about(path), [], [], {})
     failed, longest, drawn = _Shelf(tokens / 8, SHOWN_ERRORS), _Shelf(tokens / 8, SHOWN_LONGEST), _Shelf(tokens * 3 / 4)
+    prompt = b""
     firsts: dict[tuple[int, int], int] = {}  # for each prompt, the stint that computed the most of it
     for index, (_, grouped) in enumerate(itertools.groupby(read_records(path), lambda r: (r.row, r.sample))):
         records = list(grouped)
@@ -86,7 +87,9 @@ def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> Run:
             _add_stints(run.stints, record, index, firsts)
             record.images, record.routed_experts, record.messages = [], None, None
         size = SAMPLE_TOKENS + sum(len(r.prompt_ids + r.response_ids) // 4 + len(r.metadata) // 2 for r in records)
-        drawn.offer(mix(facts.row), index, size, records)
+        shared = len(prompt) // 4 if prompt == records[0].prompt_ids else 0  # the page holds a group's prompt once
+        drawn.offer(mix(facts.row), index, size - shared, records)
+        prompt = records[0].prompt_ids
         longest.offer(-facts.length, index, size, records)
         if facts.error:
             failed.offer(mix(facts.row), index, size, records)

@@ -23,7 +23,7 @@ async function unpack(id) {
 
 const count = (value) => Math.round(value).toLocaleString("en");
 const brief = (value) => (Math.abs(value) >= 100 ? count(value) : String(Number(value.toPrecision(3))));
-const percent = (value) => `${(100 * value).toFixed(value > 0 && value < 0.1 ? 1 : 0)}%`;
+const percent = (value) => `${(100 * value).toFixed(value > 5e-4 && value < 0.1 ? 1 : 0)}%`;
 const seconds = (value) => `${brief(value)} s`;
 const legend = (items) =>
   el("p", { class: "legend" }, items.map(([kind, label]) => el("span", {}, el("i", { class: kind }), label)));
