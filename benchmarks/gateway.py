@@ -99,22 +99,12 @@ async def measure(process: psutil.Process, url: str, records: bool) -> tuple[flo
 if __name__ == "__main__":
     allow_sockets(4 * EPISODES)
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener, tempfile.TemporaryDirectory() as folder:
-        tokens, engine = (
-            Chat(MODEL).encode(SAID + "<|im_end|>").tolist(),
-            f"http://127.0.0.1:{listener.getsockname()[1]}",
-        )
+        tokens = Chat(MODEL).encode(SAID + "<|im_end|>").tolist()
+        engine = f"http://127.0.0.1:{listener.getsockname()[1]}"
         multiprocessing.get_context("fork").Process(target=replica, args=(listener, tokens), daemon=True).start()
-        router = [
-            "-m",
-            "vllm_router.launch_router",
-            "--host",
-            "127.0.0.1",
-            "--worker-urls",
-            engine,
-            "--log-level",
-            "warn",
-        ]
-        router += ["--policy", "cache_aware", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+        router = ["-m", "vllm_router.launch_router", "--host", "127.0.0.1", "--worker-urls", engine]
+        router += ["--policy", "cache_aware", "--worker-startup-check-interval", "1", "--log-level", "error"]
+        router += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         ours = ["-m", "rollyard", "serve", "--engine", engine, "--model", MODEL, "--out", f"{folder}/out.parquet"]
         for name, words in (("vllm-router", [sys.argv[1], *router]), ("rollyard", [sys.executable, *ours])):
             with started(words) as (process, url):

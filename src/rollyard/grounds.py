@@ -75,7 +75,7 @@ class Grounds:
     async def close(self) -> None:
         fleet, self.fleet, self.closed = self.fleet, None, True
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(in_thread, self._launched.close)
+            stack.push_async_callback(self._stop_engines)
             stack.push_async_callback(self._exporter.close)
             stack.push_async_callback(self.shed.close)
             if fleet:
@@ -95,7 +95,7 @@ class Grounds:
             if self.fleet is None:
                 self.loop = asyncio.get_running_loop()
                 async with contextlib.AsyncExitStack() as undo:
-                    undo.push_async_callback(in_thread, self._launched.close)
+                    undo.push_async_callback(self._stop_engines)
                     undo.push_async_callback(self._exporter.close)
                     if self.plan.metrics:
                         await self._exporter.start(*self.plan.metrics)
@@ -166,6 +166,13 @@ class Grounds:
         await troupe.hire(dataclasses.replace(self._kit(call, *code or ({}, [])), scoring=scorer.arguments()))
         scorer.elsewhere = troupe.score
         return troupe
+
+    async def _stop_engines(self) -> None:
+        if self.plan.launch:
+            try:
+                await in_thread(self._launched.close)
+            except RuntimeError:  # no thread starts while the interpreter exits
+                self._launched.close()
 
     async def _dismiss_crew(self) -> None:
         crew, self._crew = self._crew, None

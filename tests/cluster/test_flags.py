@@ -22,11 +22,12 @@ def test_the_flags_that_rl_needs_are_set_and_the_users_win():
     assert line(vllm) == (
         "/other -m vllm.entrypoints.cli.main serve m --host 10.0.0.0 --port 8000 --tensor-parallel-size 2 "
         "--logprobs-mode processed_logprobs --enable-scale-out --enable-prompt-tokens-details "
-        "--disable-uvicorn-access-log --no-enable-sleep-mode --max-model-len 9"
+        "--disable-uvicorn-access-log --no-enable-sleep-mode --stream-interval 16 --max-model-len 9"
     )
     assert command(vllm, "both", SPOTS[:1], 0).env == {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": "k"}
     assert line(Launch(model="m", backend="sglang", replicas=1, options={"admin_key": "a", "x": False})).endswith(
-        "--incremental-streaming-output --enable-metrics --log-level-http warning --admin-api-key a"
+        "--incremental-streaming-output --enable-metrics --log-level-http warning "
+        "--admin-api-key a --stream-interval 16"
     )
 
 
@@ -43,10 +44,10 @@ def test_prefill_and_decode_replicas_get_their_roles():
     vllm, sglang = (Launch(model="m", backend=name, replicas=2, prefill=1) for name in ("vllm", "sglang"))
     assert vllm.roles == ["decode", "decode", "prefill"]
     made = command(vllm, "prefill", SPOTS[:1], 0)
-    assert json.loads(made.words[-1]) == {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+    assert json.loads(made.words[-3]) == {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
     assert made.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] == "6000"
-    assert line(sglang, "prefill").endswith("--disaggregation-mode prefill --disaggregation-bootstrap-port 6000")
-    assert line(sglang, "decode").endswith("--disaggregation-mode decode")
+    assert "--disaggregation-mode prefill --disaggregation-bootstrap-port 6000" in line(sglang, "prefill")
+    assert "--disaggregation-mode decode --stream" in line(sglang, "decode")
 
 
 def test_each_replica_gets_gpus_of_its_own(monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rollyard.cluster.launch import CLIENT_OPTIONS, Launch
 from rollyard.engines.base import Role
 
+STREAM_INTERVAL = 16  # an event for each token costs the client seven times the CPU
 _EXECUTORS = {
     "ray": "rollyard.cluster.placed_executor.PlacedExecutor",
     "actors": "rollyard.cluster.actor_executor.ActorExecutor",
@@ -42,6 +43,7 @@ def command(launch: Launch, role: Role, spots: list[Spot], node: int) -> Command
     if launch.backend == "vllm":  # which has no such flag: its build decides
         given.pop("device", None)
     made, flags = (_vllm if launch.backend == "vllm" else _sglang)(launch, role, spots, node)
+    flags["stream_interval"] = STREAM_INTERVAL
     made.words = [python, "-m", *made.words, *_spelled(flags | given, negates=launch.backend == "vllm")]
     return made
 

@@ -12,11 +12,12 @@ import pytest
 import real_agents
 import servers
 import tiny
-from rollyard import Sampling, SetupError, Yard
+from rollyard import AsyncYard, Sampling, SetupError, Yard
 from rollyard.engines.contract import EngineContract
 from rollyard.engines.registry import make_engines
 from rollyard.store.output import read_records
 from rollyard.types import Segment
+from serving import samples_in, serving, user
 
 PEER = os.environ["PEER"]
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
@@ -74,6 +75,24 @@ class TestAdvisedFlags(OnServer):
     def test_a_tool_using_run_is_exact(self, url, folder):
         with Yard([url], model=folder) as yard:
             real_agents.check_tools(yard, folder)
+
+    async def test_an_episode_through_the_gateway_is_exact(self, url, folder, tmp_path):
+        import openai
+
+        messages, out = [], tmp_path / "out.parquet"
+        async with AsyncYard([url], model=folder) as yard, serving(yard, out, max_tokens=200) as served:
+            async with openai.AsyncOpenAI(base_url=served.base("one"), api_key="none") as client:
+                for question in ("Name a fruit.", "What colour is it?", "Name another."):
+                    messages.append(user(question))
+                    chunks = await client.chat.completions.create(
+                        model="m", messages=messages, max_tokens=32, stream=True
+                    )
+                    said = [choice.delta.content or "" async for chunk in chunks for choice in chunk.choices]
+                    messages.append({"role": "assistant", "content": "".join(said)})
+            await served.finish("one", reward=1.0)
+        (segment,) = samples_in(out)["one"].segments
+        assert segment.turns == 3
+        check(folder, [segment], 1.0)
 
     def test_a_stop_string_is_kept_and_top_k_renormalises(self, url, folder):
         with Yard([url], model=folder) as yard:
