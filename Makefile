@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/rollyard show out/demo.parquet
 
 test: $(VENV)/installed bubblewrap chromium
-	$(BIN)/pytest -q -rs
+	$(BIN)/pytest -q -rfEs -n 2 --dist loadfile
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -q -rP -m slow

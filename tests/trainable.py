@@ -34,6 +34,8 @@ class Trainable(Fake):
         for connection in self._runner.server.connections:
             if connection.transport:
                 connection.transport.abort()
+        for call in self.running.values():  # whose handlers would go on until they hear of that
+            call.aborted = True
         self.weights, self.bias, self.frozen, self.asleep = "default", 0.0, False, False
 
     async def _handle(self, request):

@@ -103,14 +103,15 @@ def test_a_silent_replica_that_shows_life_has_not_stalled(fake, sign):
 
 def test_the_only_replica_may_restart(fake):
     async def die(call):
-        if len(call.sent) == 9 and len(replica.calls) <= 3:
+        if len(call.sent) == 9 and not restart.ident:
+            restart.start()
             await replica.die()
 
     replica = fake(before=die)
     restart = threading.Timer(1.5, replica.start)
     with Yard([replica.url]) as yard:
-        restart.start()
         assert_whole(yard.generate(rows(3), sampling=LONG), 3)
+    assert restart.finished.is_set()
 
 
 def test_a_replica_that_starts_late_joins(fake, caplog):

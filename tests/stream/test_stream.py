@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 
 from fake import rows
@@ -137,7 +138,7 @@ def test_rows_are_read_in_the_callers_thread(fake):
 
 def children():
     gc.collect()
-    return {pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()}
+    return {child.pid for child in psutil.Process().children()}
 
 
 def test_leaving_the_loop_ends_the_requests_and_keeps_their_tokens(trainable):
