@@ -106,6 +106,16 @@ def test_a_journal_cut_at_any_byte_keeps_exactly_its_whole_frames(batch, tmp_pat
             journal.close()
 
 
+def test_whole_numbers_may_come_back_as_floats_but_a_fraction_is_refused(tmp_path):
+    original, path = FIXTURES / "output-2.jsonl", tmp_path / "out.jsonl"
+    lines = [json.loads(line) for line in original.read_text().splitlines()]
+    path.write_text("".join(json.dumps(line | {"row": float(line["row"])}) + "\n" for line in lines))
+    assert [repr(record) for record in read_records(path)] == [repr(record) for record in read_records(original)]
+    path.write_text(json.dumps(lines[0] | {"row": 0.5}))
+    with pytest.raises(InputError, match=r"out\.jsonl is damaged.*Expected `int`"):
+        list(read_records(path))
+
+
 def test_a_newer_or_foreign_file_is_refused(tmp_path):
     for text, message in (
         ('{"rollyard": {"format": 99}}', "upgrade"),

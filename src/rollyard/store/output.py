@@ -19,7 +19,7 @@ FORMAT = 2
 KEY = "rollyard"  # in parquet's metadata; in JSONL, on the first row, so that every line is a row
 SUFFIXES = (".parquet", ".jsonl")
 GROUP_BYTES = 8 << 20
-_UNREADABLE = (OSError, pa.ArrowException, ValueError, KeyError, TypeError, OverflowError)
+_UNREADABLE = (OSError, pa.ArrowException, ValueError, KeyError, TypeError, OverflowError, msgspec.DecodeError)
 
 
 def check_suffix(path: Path) -> None:

@@ -140,5 +140,6 @@ def from_row(row: dict[str, Any]) -> Record:
     if row["routed_experts"]:
         experts = np.array(row["routed_experts"], "<i2")
         cells["routed_experts"] = (*experts.shape[1:], experts.tobytes())
-    cells["events"] = [Event(*(event[name] for name in Event.__struct_fields__)) for event in row["events"]]
-    return Record(**cells)
+    cells["events"] = [[event[name] for name in Event.__struct_fields__] for event in row["events"]]
+    # A data frame that has saved the file again may have made floats of its whole numbers.
+    return msgspec.convert(msgspec.structs.astuple(Record(**cells)), Record, strict=False)
