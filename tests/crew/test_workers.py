@@ -93,6 +93,27 @@ def test_a_sample_that_ends_its_worker_fails_alone(fake):
     assert_whole([sample for sample in batch if not sample.error], 9)
 
 
+def test_a_worker_that_is_lost_while_it_starts_is_started_again(fake, monkeypatch, tmp_path):
+    async def agent(episode):
+        if (deaths := len(list(tmp_path.glob("death*")))) < 2:
+            (tmp_path / f"death{deaths}").touch()
+            os._exit(1)
+        await episode.generate()
+
+    async def start(berth, real=crew.Child.start):
+        channel = await real(berth)
+        berths.append(berth)
+        if 2 < len(berths) < 6:  # after two losses the sample gets a worker of its own, which is among these
+            await berth.stop()
+        return channel
+
+    berths = []
+    monkeypatch.setattr(crew.Child, "start", start)
+    with Yard([fake().url], workers=1) as yard:
+        assert_whole(yard.generate(rows(1), sampling=LONG, agent=agent), 1)
+    assert len(berths) > 5
+
+
 def test_a_run_stops_if_every_sample_ends_its_worker(fake, monkeypatch):
     async def agent(episode):
         os._exit(1)

@@ -26,6 +26,7 @@ T = TypeVar("T")
 START_S = 120.0
 SILENT_STALLS = 20  # agents that compute can keep a worker's loop from answering for long
 WARDS = 4
+STARTS = 5  # that fail in a row, before no worker is taken to be able to start
 MOST_CULPRITS = 8  # in a row, before the code is taken to crash on everything
 
 
@@ -175,7 +176,7 @@ class Crew:
                 log.warning("a worker was lost (%s); its samples go on from their tokens on another", hand.how)
             except (RollyardError, OSError) as error:
                 failures += 1
-                self._fault = error if isinstance(error, Gone) and failures > 2 else RollyardError(str(error))
+                self._fault = error if isinstance(error, Gone) and failures >= STARTS else RollyardError(str(error))
                 self._changed.set()
             finally:
                 self.hands = [each for each in self.hands if each is not hand]
@@ -183,19 +184,22 @@ class Crew:
             await asyncio.sleep(min(0.1 * 2**failures, 10.0) if failures else 0)
 
     async def _keep_ward(self, ward: _Ward) -> None:
-        opened, hand = ward.opened, Hand(Actor(self._ray, 0) if self._ray else Child(), self._desk)
+        opened = ward.opened
         try:
             async with self._spare:
-                try:
-                    if self._culprits < MOST_CULPRITS:
+                for _ in range(STARTS):
+                    if opened.is_set() or self._culprits >= MOST_CULPRITS:
+                        break
+                    hand = Hand(Actor(self._ray, 0) if self._ray else Child(), self._desk)
+                    try:
                         await hand.start(self._context_tokens)
                         ward.hand = hand
                         opened.set()
                         await hand.watch(self._silence_s)
                         await hand.end()
-                finally:
-                    await hand.close()
-        except (RollyardError, OSError) as error:
-            self._fault = RollyardError(str(error))
+                    except (RollyardError, OSError) as error:
+                        self._fault = RollyardError(str(error))
+                    finally:
+                        await hand.close()
         finally:
             opened.set()
