@@ -1,6 +1,7 @@
 """A process that runs one reward function, so that it can be killed. It imports as little as it can."""
 
 import asyncio
+import contextlib
 import faulthandler
 import inspect
 import os
@@ -103,4 +104,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.suppress(ConnectionError):  # whoever started it has been killed
+        main()
