@@ -84,7 +84,8 @@ def test_two_grpo_steps_and_a_validation(tmp_path):
     assert printed.count("at step 1, temperature 1") == 8 and printed.count("at step 2, temperature 0") == 2
 
 
-def test_the_tool_agent_under_an_asynchronous_trainer(tmp_path):
+def test_the_tool_agent_under_an_asynchronous_trainer(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOLD_ONE", "1")
     shown = []  # this model calls a tool only after it has seen that done
     for question, answer in (("348 * 27", "9396"), ("7215 - 1868", "5347")):
         call = families.hermes([("calculator", {"expression": question})])

@@ -4,6 +4,7 @@ It is loaded through VERL_USE_EXTERNAL_MODULES, and has nothing of the integrati
 """
 
 import asyncio
+import os
 import socket
 import uuid
 
@@ -53,6 +54,8 @@ class Server:
         self._rank, self._lengths, self._engine = rank, (prompt_length, response_length), EmbeddedEngine(model)
         self._open, self._admits, self._asleep, self.global_steps = set(), asyncio.Event(), False, None
         self._admits.set()
+        # With HOLD_ONE, one request stands still after a token until it is aborted, so that an abort is certain.
+        self._holds, self._aborted = rank == 1 and "HOLD_ONE" in os.environ, asyncio.Event()
 
     async def address(self):
         """One that is its own, and at which nothing listens."""
@@ -70,10 +73,17 @@ class Server:
         fields, (prompt_length, response_length) = dict(sampling_params), self._lengths
         most = fields.pop("max_tokens", min(response_length, prompt_length + response_length - len(prompt_ids)))
         wants_logprobs, out = fields.pop("logprobs"), Output()
+        held, self._holds = self._holds, False
+        if held:
+            most = 1
+            self._aborted.clear()
         request = Request(request_id, np.array(prompt_ids, np.int32), Sampling(**fields), most, uuid.uuid4().int >> 70)
         self._open.add(request_id)
         await self._engine.generate(request, out)
         self._open.discard(request_id)
+        if held:
+            await self._aborted.wait()
+            out.finish = "abort"
         print(f"replica {self._rank} at step {self.global_steps}, temperature {fields['temperature']}: {out.finish}")
         return TokenOutput(
             token_ids=out.tokens.tolist(),
@@ -95,6 +105,7 @@ class Server:
 
     async def abort_all_requests(self, reject_request=False):
         self._admits.clear()
+        self._aborted.set()
         for request_id in list(self._open):
             await self._engine.abort(request_id)
 
