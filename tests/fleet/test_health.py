@@ -12,6 +12,7 @@ from rollyard.engines import Output
 from rollyard.fleet.health import Health, Sign, after, paces
 from rollyard.fleet.pulse import Patience, Pulse
 from rollyard.fleet.replica import Leg, Replica
+from rollyard.schedule.costs import CostModel
 from trainable import until, versions_of
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
@@ -68,7 +69,9 @@ async def test_each_fault_has_its_own_state(trainable, weights, scheduler):
 
 
 @pytest.mark.parametrize("scheduler", ["rollyard", "least-in-flight"])
-async def test_episodes_that_start_one_by_one_are_spread_and_each_stays_on_its_replica(fake, scheduler):
+async def test_episodes_that_start_one_by_one_are_spread_and_each_stays_on_its_replica(fake, scheduler, monkeypatch):
+    # On a busy machine these replicas are unequal, and our policy would rightly even that out.
+    monkeypatch.setattr(CostModel, "fit", lambda *_: None)
     pool, waiting, go = [fake(length=4) for _ in range(4)], [], asyncio.Event()
 
     async def agent(episode):

@@ -70,7 +70,8 @@ async def test_code_gets_its_input_its_packages_and_a_folder_of_its_own(kind, mo
     ],
 )
 async def test_code_that_runs_away_is_stopped_and_leaves_nothing(code, limit, mark):
-    done = await run(naming(mark) + code, seconds=1 if limit == "time" else 30, memory_mb=128, processes=16)
+    memory_mb = 1024 if limit == "processes" else 128  # 16 interpreters can fill the smaller first
+    done = await run(naming(mark) + code, seconds=1 if limit == "time" else 30, memory_mb=memory_mb, processes=16)
     # For any user but root, the kernel may refuse a fork before it is noticed.
     assert done.stopped == limit or (limit == "processes" and "BlockingIOError" in done.stderr)
     assert len(done.stdout) + len(done.stderr) <= 1 << 16
