@@ -46,8 +46,10 @@ def test_prefill_and_decode_replicas_get_their_roles():
     made = command(vllm, "prefill", SPOTS[:1], 0)
     assert json.loads(made.words[-3]) == {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
     assert made.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] == "6000"
-    assert "--disaggregation-mode prefill --disaggregation-bootstrap-port 6000" in line(sglang, "prefill")
-    assert "--disaggregation-mode decode --stream" in line(sglang, "decode")
+    assert line(sglang, "prefill").endswith(
+        "--disaggregation-mode prefill --disaggregation-bootstrap-port 6000 --stream-interval 16"
+    )
+    assert line(sglang, "decode").endswith("--disaggregation-mode decode --stream-interval 16")
 
 
 def test_each_replica_gets_gpus_of_its_own(monkeypatch):

@@ -71,7 +71,7 @@ def test_4096_episodes_at_once_with_failing_and_hanging_calls_all_come_out_once(
     assert [s.reward for s in samples] == [None if number % 10 == 0 else 1.0 for number in range(4096)]
     assert "no answer within 15 s" in samples[0].error and "ConnectionReset" in samples[10].error
     assert (tool.most, tool.running, tool.held, tool.log) == (4096, 0, set(), {"open": 1, "close": 1})
-    assert set(psutil.Process().children()) <= before[0] and len(os.listdir("/proc/self/fd")) <= before[1] + 2
+    assert set(psutil.Process().children()) == before[0] and len(os.listdir("/proc/self/fd")) <= before[1] + 2
 
 
 async def test_the_cap_holds_across_calls_and_waiting_for_a_slot_is_no_fault(act):
