@@ -30,6 +30,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Only root can install these. Without them, the tests of the local sandbox and of the report's page are skipped, and say so.
 bubblewrap chromium:

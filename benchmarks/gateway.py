@@ -22,7 +22,7 @@ import uvloop
 from aiohttp import web
 
 from rollyard.chat import Chat
-from rollyard.grounds import allow_sockets
+from rollyard.yard.runtime import allow_sockets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EPISODES, TURNS, PROMPT_WORDS, RESULT_WORDS = 2000, 4, 300, 60

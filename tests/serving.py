@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import aiohttp
 
 from rollyard import Sampling
-from rollyard.call import Call
-from rollyard.serve.front import Limits
+from rollyard.api.server import Limits
+from rollyard.rollout.config import RolloutConfig
 from rollyard.serve.gateway import Keys, listen
 from rollyard.serve.service import Service
 from rollyard.store.output import read_records
@@ -50,7 +50,7 @@ def samples_in(path):
 @contextlib.asynccontextmanager
 async def serving(yard, out, max_tokens=4000, keys=(None, None), thinking="keep", **settings):
     defaults = {"mode": "new", "limits": Limits(), "episodes": 10_000, "expire_s": 600}
-    call = Call.of(sampling=Sampling(max_tokens=max_tokens), thinking=thinking)
+    call = RolloutConfig.of(sampling=Sampling(max_tokens=max_tokens), thinking=thinking)
     service, ready, stop = (
         Service(out=out, call=call, keys=Keys(*keys), **defaults | settings),
         asyncio.Event(),

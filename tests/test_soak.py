@@ -26,7 +26,11 @@ def family(word):
 def usage():
     """Memory and descriptors of the trainer, the fleet and the largest worker."""
     with contextlib.suppress(psutil.Error, ValueError):
-        groups = {"trainer": [psutil.Process()], "fleet": family("rollyard.host"), "worker": family("crew.worker")}
+        groups = {
+            "trainer": [psutil.Process()],
+            "fleet": family("rollyard.workers.fleet_process"),
+            "worker": family("workers.worker"),
+        }
         return {
             f"{name} {what}": max(map(read, processes))
             for name, processes in groups.items()
@@ -51,7 +55,7 @@ def make_trouble(pool, file, done, counts):
             announce([other for other in pool if other is not replica]), time.sleep(span_s), announce(pool)
         elif fault == "worker":
             with contextlib.suppress(psutil.Error, IndexError):
-                chance.choice(family("crew.worker")).kill()
+                chance.choice(family("workers.worker")).kill()
         else:
             name, value = {"hung": ("hung", True), "slow": ("step_s", 0.03), "errors": ("script", lambda _: 500)}[fault]
             usual = getattr(replica, name)

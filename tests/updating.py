@@ -45,7 +45,7 @@ def serves(yard, model):
 
 def held(yard):
     """The embedded engine's own tensors."""
-    return yard._yard._grounds.fleet.pool.replicas[0].control._model.state_dict()
+    return yard._yard._runtime.fleet.pool.replicas[0].control._model.state_dict()
 
 
 def holds(yard, model):
@@ -55,7 +55,7 @@ def holds(yard, model):
 
 async def update_under_load(yard, old, new, mode, tokens, source=None, **options):
     """Goes from the model `old` to `new` under 16 running samples. Returns the largest gap that the mode bounds."""
-    first, fleet = yard.version, yard._grounds.fleet
+    first, fleet = yard.version, yard._runtime.fleet
     running = asyncio.create_task(yard.generate(PROMPTS, n=4, sampling=Sampling(max_tokens=tokens, ignore_eos=True)))
     begun = {}
     while len(begun) < 16 or min(map(len, begun.values())) < 3:

@@ -3,19 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rollyard.store.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from rollyard import engines, rewards, schedule, tools
-    from rollyard.blocking import Yard
+    from rollyard.batch import Batch
     from rollyard.episode import Episode
     from rollyard.errors import InputError, OutOfTokens, RollyardError, SetupError
     from rollyard.prompts import Layout
-    from rollyard.ranks import SharedYard
-    from rollyard.stream import AsyncStream, Stream, mixed_rewards
-    from rollyard.types import Batch, Group, Prompt, Sample, Sampling, Segment, ToolCall, ToolUse, Turn
-    from rollyard.weights.shipment import Update
-    from rollyard.yard import AsyncYard
+    from rollyard.rollout.filters import mixed_rewards
+    from rollyard.rollout.stream import AsyncStream, Stream
+    from rollyard.types import Group, Prompt, Sample, Sampling, Segment, ToolCall, ToolUse, Turn
+    from rollyard.weights.update import Update
+    from rollyard.yard.async_yard import AsyncYard
+    from rollyard.yard.blocking import Yard
+    from rollyard.yard.shared import SharedYard
 
-__version__ = "0.1.0"
 __all__ = [
     "AsyncStream",
     "AsyncYard",
@@ -44,6 +47,18 @@ __all__ = [
     "schedule",
     "tools",
 ]
+# Where the names above are defined, quickest to import first.
+_MODULES = (
+    "errors",
+    "types",
+    "prompts",
+    "batch",
+    "episode",
+    "rollout.filters",
+    "rollout.stream",
+    "yard.blocking",
+    "yard.shared",
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -51,7 +66,7 @@ def __getattr__(name: str) -> Any:
     if name in ("engines", "rewards", "schedule", "tools"):
         return import_module(f"rollyard.{name}")
     if name in __all__:
-        for home in ("errors", "types", "prompts", "episode", "stream", "blocking", "ranks"):
+        for home in _MODULES:
             if found := getattr(import_module(f"rollyard.{home}"), name, None):
                 return found
     raise AttributeError(f"module 'rollyard' has no attribute {name!r}")

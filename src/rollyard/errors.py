@@ -24,6 +24,26 @@ class Stopped(RollyardError):
     """A run ended before its last sample, and can be resumed."""
 
 
+class Refused(RollyardError):
+    """The request itself is wrong, so no replica would take it. Its sample fails."""
+
+
+class Unavailable(RollyardError):
+    """The replica takes no work for now. The request goes elsewhere, and this does not count against it."""
+
+
+class Unreachable(Unavailable):
+    """Nothing takes a connection at its address."""
+
+
+class Unanswered(Unavailable):
+    """It took a call, and gave no answer in time."""
+
+
+class Failed(RollyardError):
+    """The request broke off. It goes on from its tokens, a limited number of times."""
+
+
 class OutOfTokens(BaseException):
     """An agent asked for a turn after its budget, its turns or the context were used up. The sample ends as truncated.
 

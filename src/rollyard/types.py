@@ -3,9 +3,9 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,15 +13,10 @@ from numpy.typing import NDArray
 
 from rollyard.errors import InputError
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-    import torch
-
-    from rollyard.chat import Chat
-
 Tokens = NDArray[np.int32]
 Message = dict[str, Any]
 Schema = dict[str, Any]  # of a tool, in OpenAI's form
+Role = Literal["both", "prefill", "decode"]  # which part of a request a replica computes
 Finish = Literal["stop", "length", "max_turns", "tool_output", "error"]
 
 NO_TOKENS: Tokens = np.empty(0, np.int32)
@@ -254,72 +249,29 @@ class Group:
     samples: list[Sample]
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Batch:
-    """Whole groups, in the order of the input, and the seed that gives them again."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Load:
+    """How busy a replica is, other people's requests included."""
 
-    groups: list[Group]
-    seed: int
-    _chat: "Chat | None" = None
-    _version: int = 0  # the pool's, when it was handed over
+    running: int | None = None
+    waiting: int | None = None
+    kv_used: float | None = None  # from 0 to 1
+    tokens: int | None = None  # a counter that rises whenever the engine works
+    paused: bool = False
 
-    @property
-    def metrics(self) -> dict[str, float]:
-        """Flat figures for W&B or TensorBoard. See docs/observing.md."""
-        from rollyard.report.metrics import of_batch
 
-        return of_batch(self)
+class TurnResult(msgspec.Struct):
+    """One turn, or as much of it as there is. The byte strings hold an int32, float32 and int32 for each token."""
 
-    @property
-    def samples(self) -> list[Sample]:
-        return list(self)
-
-    def __iter__(self) -> Iterator[Sample]:
-        return (sample for group in self.groups for sample in group.samples)
+    tokens: bytes = b""
+    logprobs: bytes = b""
+    versions: bytes = b""
+    # "halted": the fleet has stopped, and the turn can be continued by giving this back as `Order.begun`.
+    finish: Literal["stop", "length", "error", "halted"] = "halted"
+    error: str | None = None
+    routed_experts: bytes | None = None  # int16, one row of `experts_shape` for each token of context and turn
+    experts_shape: tuple[int, int] = (0, 0)
+    events: list[Event] = []
 
     def __len__(self) -> int:
-        return sum(len(group.samples) for group in self.groups)
-
-    def __repr__(self) -> str:
-        failed = sum(sample.error is not None for sample in self)
-        return f"<Batch of {len(self.groups)} groups, {len(self)} samples, {failed} with an error>"
-
-    def share(self, index: int, count: int) -> "Batch":
-        """One of `count` parts, for a data-parallel rank: whole groups, as many in each, and about as many tokens."""
-        if not 0 <= index < count:
-            raise InputError(f"a batch in {count} shares has none of number {index}")
-        sizes = [
-            sum(len(part.prompt_ids) + len(part.response_ids) for sample in group.samples for part in sample.segments)
-            for group in self.groups
-        ]
-        shares: list[list[int]] = [[] for _ in range(count)]
-        for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
-            min(shares, key=lambda share: (len(share), sum(sizes[each] for each in share))).append(position)
-        return Batch(
-            [self.groups[position] for position in sorted(shares[index])], self.seed, self._chat, self._version
-        )
-
-    def to_ray(self, shares: int = 1) -> list[Any]:
-        """Each of that many shares in Ray's object store. An actor reads its arrays there, without a copy."""
-        from rollyard.store.objects import to_ray
-
-        return to_ray(self, shares)
-
-    def to_arrow(self) -> "pa.Table":
-        """The columns of an output file: one row for each segment."""
-        from rollyard.store.columns import to_table
-        from rollyard.store.records import flatten
-
-        return to_table([record for sample in self for record in flatten(sample)])
-
-    def to_tensors(self, *, packed: bool = False, pad_token_id: int | None = None) -> dict[str, "torch.Tensor"]:
-        """What a trainer's forward pass and loss need, with one row for each segment. See docs/python.md."""
-        from rollyard.store.tensors import to_tensors
-
-        return to_tensors(self, self._chat, packed, pad_token_id)
-
-    def to_verl(self, *, prompt_length: int | None = None, response_length: int | None = None) -> dict[str, Any]:
-        """What verl's `DataProto.from_single_dict` takes. See docs/integrations.md."""
-        from rollyard.store.verl import to_verl
-
-        return to_verl(self, self._chat, prompt_length, response_length)
+        return len(self.tokens) // 4

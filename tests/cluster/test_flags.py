@@ -7,7 +7,7 @@ import pytest
 from rollyard import AsyncYard, InputError, SetupError
 from rollyard.cluster.commands import Spot, command
 from rollyard.cluster.launch import Launch
-from rollyard.cluster.site import Machine
+from rollyard.cluster.launcher import LocalLauncher
 
 SPOTS = [Spot(f"10.0.0.{node}", 8000 + node, (7000 + node, 6000 + node), "python", True) for node in range(2)]
 
@@ -55,10 +55,10 @@ def test_prefill_and_decode_replicas_get_their_roles():
 def test_each_replica_gets_gpus_of_its_own(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,GPU-a,2,1,0")
     launch = Launch(model="m", backend="vllm", replicas=2, tp=2, options={"pipeline_parallel_size": 2})
-    given = [Machine(launch).claim(number, print).keepers[0]._env["CUDA_VISIBLE_DEVICES"] for number in range(2)]
+    given = [LocalLauncher(launch).claim(number, print).keepers[0]._env["CUDA_VISIBLE_DEVICES"] for number in range(2)]
     assert given == ["7,6,5,4", "GPU-a,2,1,0"]
     with pytest.raises(SetupError, match="need 9 GPUs, and this machine shows 8"):
-        Machine(Launch(model="m", backend="vllm", replicas=3, tp=3))
+        LocalLauncher(Launch(model="m", backend="vllm", replicas=3, tp=3))
 
 
 @pytest.mark.parametrize(

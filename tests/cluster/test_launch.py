@@ -71,7 +71,7 @@ async def test_the_only_replica_is_started_again_and_gets_the_weights(scripted, 
     async with AsyncYard(replicas=1, **scripted) as yard:
         await yard.update_weights(weights(1))
         running = asyncio.create_task(yard.generate(rows(4), sampling=Sampling(max_tokens=400, ignore_eos=True)))
-        await until(lambda: yard._grounds.fleet.tokens)
+        await until(lambda: yard._runtime.fleet.tokens)
         first = set(descendants()) - before
         servers()[0].kill()
         assert all(versions_of(sample) == [1] * 400 for sample in await running)

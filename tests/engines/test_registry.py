@@ -2,7 +2,7 @@ import pytest
 
 from rollyard import InputError, Sampling, Yard
 from rollyard.engines.registry import make_engines
-from rollyard.engines.sglang_local import SglangEngine
+from rollyard.engines.sglang.in_process import SglangEngine
 
 PLUGIN = """
 from rollyard.engines import Engine, Info

@@ -12,7 +12,7 @@ from fake import assert_exact, rows
 from rollyard import AsyncYard, InputError, Sampling, SetupError, Yard
 from rollyard.engines import Failed, Output, Request
 from rollyard.engines.registry import make_engines
-from rollyard.engines.vllm_http import VllmServer
+from rollyard.engines.vllm.server import VllmServer
 
 NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0}
 NEUTRAL |= {"frequency_penalty": 0, "stop": [], "stop_token_ids": [], "ignore_eos": False, "n": 1}

@@ -3,7 +3,7 @@ import pytest
 from fake import rows
 from rollyard import Sampling, SetupError, Yard
 from rollyard.engines import Load
-from rollyard.fleet.pulse import Patience, Pulse
+from rollyard.fleet.stalls import StallDetector, Timeouts
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_pool_that_is_not_there_is_named(fake):
 
 
 def test_patience_grows_with_the_usual_step_and_with_silences_that_ended_well():
-    pulse = Pulse(Patience(), now=0)
+    pulse = StallDetector(Timeouts(), now=0)
     assert (pulse.limit_s(None), pulse.limit_s(0.02), pulse.limit_s(2)) == (600, 15, 200)
     pulse.heard(1, tokens_each=50)
     assert pulse.limit_s(2) == 15
@@ -63,7 +63,7 @@ def test_patience_grows_with_the_usual_step_and_with_silences_that_ended_well():
 
 
 def test_only_moving_counters_or_a_pause_end_a_silence():
-    pulse = Pulse(Patience(), now=0)
+    pulse = StallDetector(Timeouts(), now=0)
     for now, load in enumerate([Load(tokens=5), Load(tokens=5), Load()]):
         pulse.observed(now, load)
     assert pulse.silence_s(10) == 10

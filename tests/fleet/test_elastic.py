@@ -8,8 +8,8 @@ import pytest
 from fake import assert_whole, rows
 from rollyard import AsyncYard, InputError, Sampling, SetupError, Yard
 from rollyard.fleet import discovery
-from rollyard.fleet.remote import RemoteFleet
 from rollyard.llmd.endpoints import Member, write_endpoints
+from rollyard.workers.remote_fleet import RemoteFleet
 from trainable import until, versions_of, wait_until
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
@@ -96,7 +96,7 @@ async def test_work_waits_for_a_new_pool_and_coming_and_going_takes_no_room(fake
             await yard.remove_engine(leaving.url, drain_s=0.01)
             await yard.add_engine(coming.url)
         assert_whole(await running, 4, 400)
-        assert len(yard._grounds.fleet.pool.replicas) <= 3
+        assert len(yard._runtime.fleet.pool.replicas) <= 3
 
 
 async def test_a_pool_that_all_have_left_gives_up_after_the_stated_time(fake):
@@ -112,7 +112,7 @@ def test_a_watched_file_changes_the_pool_of_a_stream_and_a_broken_one_does_not(t
         yard.remove_engine(gone.url)
         stream = yard.stream(rows(40), sampling=LONG, groups_per_batch=4, max_staleness=1)
         samples = list(next(stream))
-        assert isinstance(yard._yard._grounds.fleet, RemoteFleet) and yard.health() == {first.url: "healthy"}
+        assert isinstance(yard._yard._runtime.fleet, RemoteFleet) and yard.health() == {first.url: "healthy"}
         file.write_text("two words\n")
         wait_until(lambda: "pool.txt, line 1" in caplog.text)
         file.write_text(f"127.0.0.1:{second.port}\n")

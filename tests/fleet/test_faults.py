@@ -9,7 +9,7 @@ import pytest
 from fake import EOS, assert_whole, rows
 from rollyard import AsyncYard, Sampling, Yard
 from rollyard.fleet import Fleet
-from rollyard.fleet.pulse import Patience
+from rollyard.fleet.stalls import Timeouts
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
 
@@ -96,7 +96,7 @@ def test_a_silent_replica_that_shows_life_has_not_stalled(fake, sign):
 
     replica = fake(before=wait, metrics=sign != "probe")
     with Yard([replica.url], stall_s=0.2) as yard:
-        yard._yard._grounds.fleet.pool.replicas[0].pulse._patience = Patience(least_s=0.2, steps=0, repeats=0)
+        yard._yard._runtime.fleet.pool.replicas[0].pulse._timeouts = Timeouts(least_s=0.2, steps=0, repeats=0)
         assert_whole(yard.generate(rows(1), sampling=LONG), 1)
     assert len(replica.calls) == 1
 

@@ -10,8 +10,8 @@ from fake import assert_whole, rows
 from rollyard import AsyncYard, Sampling
 from rollyard.engines import Output
 from rollyard.fleet.health import Health, Sign, after, paces
-from rollyard.fleet.pulse import Patience, Pulse
-from rollyard.fleet.replica import Leg, Replica
+from rollyard.fleet.replica import InflightRequest, Replica
+from rollyard.fleet.stalls import StallDetector, Timeouts
 from rollyard.schedule.costs import CostModel
 from trainable import until, versions_of
 
@@ -19,7 +19,7 @@ LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
 
 
 def states(yard, replica):
-    entries = yard._grounds.fleet.pool.timeline.entries()
+    entries = yard._runtime.fleet.pool.timeline.entries()
     return [entry["state"] for entry in entries if entry["replica"] == replica.url and "state" in entry]
 
 
@@ -33,8 +33,8 @@ def test_only_a_replica_that_has_passed_begins_to_serve_and_none_comes_back_once
 
 
 def test_tokens_that_an_abort_brings_out_are_no_sign_of_life():
-    replica = Replica(0, None, Pulse(Patience(), 0.0))
-    replica.legs = {leg := Leg("id", Output(), None, recalled=True)}
+    replica = Replica(0, None, StallDetector(Timeouts(), 0.0))
+    replica.legs = {leg := InflightRequest("id", Output(), None, recalled=True)}
     leg.out.add([1, 2], [0.0, 0.0])
     assert not replica.listen(20.0) and (replica.pulse.silence_s(20.0), replica.tokens) == (20, 2)
 
@@ -103,7 +103,7 @@ async def test_requests_that_were_cancelled_or_failed_leave_no_load_behind(fake,
         await until(lambda: len(first.calls) == 100)
         running.cancel()
         await asyncio.wait([running])
-        first.hung, first.script, first.step_s, fleet = False, None, 0.002, yard._grounds.fleet
+        first.hung, first.script, first.step_s, fleet = False, None, 0.002, yard._runtime.fleet
         await until(lambda: not first.running)
         for replica in pool:
             await yard.add_engine(replica.url)

@@ -126,7 +126,7 @@ def test_a_drain_lets_whole_episodes_finish_and_starts_none(trainable, weights, 
     with Yard([replica.url]) as yard, ThreadPoolExecutor() as threads:
         running = begin(yard, [replica], 4, agent=agent)
         updating = threads.submit(yard.update_weights, weights(1), mode="drain")
-        wait_until(lambda: yard._yard._grounds.fleet._underway.must_wait(-1))
+        wait_until(lambda: yard._yard._runtime.fleet._active.must_wait(-1))
         assert served(yard) == {1} and updating.result().version == 1
         assert {version for sample in running.result() for version in versions_of(sample)} == {0}
 

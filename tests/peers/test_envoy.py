@@ -18,7 +18,7 @@ from fake import Fake, assert_exact
 from modelled import H200, Paced
 from rollyard import Sampling, Yard
 from rollyard.bench.shapes import SHAPES
-from rollyard.grounds import allow_sockets
+from rollyard.yard.runtime import allow_sockets
 from trainable import wait_until
 
 CONFIG = Path(__file__).resolve().parents[2] / "deploy/envoy.yaml"

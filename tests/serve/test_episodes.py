@@ -11,9 +11,9 @@ import pytest
 import families
 from fake import assert_exact
 from rollyard import AsyncYard
-from rollyard.grounds import allow_sockets
 from rollyard.store.journal import Journal
 from rollyard.store.output import read_about
+from rollyard.yard.runtime import allow_sockets
 from scripted import Actor
 from serving import Served, address, samples_in, serving, user
 from trainable import until

@@ -8,8 +8,8 @@ from aiohttp import web
 import tiny_vision
 from fake import Fake
 from rollyard import AsyncYard, InputError
+from rollyard.api.server import Limits
 from rollyard.chat.images import to_png
-from rollyard.serve.front import Limits
 from rollyard.serve.gateway import Keys
 from serving import samples_in, serving, user
 from trainable import until, versions_of

@@ -12,7 +12,7 @@ import pytest
 
 import families
 from rollyard import AsyncYard, InputError
-from rollyard.gate import Gate
+from rollyard.process.limits import CallLimiter
 from rollyard.tools import Function, ServiceError, Tool, ToolResult
 
 WORK = [families.hermes([("work", {})]), "done"]
@@ -114,8 +114,8 @@ def test_a_function_that_spins_is_ended_at_its_deadline(act):
 
 
 async def test_a_call_that_ignores_its_cancellation_or_exits_holds_nothing_up(monkeypatch):
-    monkeypatch.setattr("rollyard.gate.GRACE_S", 0.05)
-    gate = Gate(1, None, 0.05)
+    monkeypatch.setattr("rollyard.process.limits.GRACE_S", 0.05)
+    gate = CallLimiter(1, None, 0.05)
 
     async def stubborn():
         try:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import tiny
 from rollyard import AsyncYard, InputError, RollyardError, Sampling, Yard
-from rollyard.weights import parts
+from rollyard.checkpoint import parts
 from updating import PROMPTS, gap_of, holds, load, nudged, serves, update_under_load
 
 EXPERTS = tiny.GROUPED | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}

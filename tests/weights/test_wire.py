@@ -12,8 +12,8 @@ from torch import bfloat16, empty
 
 import tiny
 from rollyard import InputError, RollyardError, SetupError, Yard
-from rollyard.weights import parts
-from rollyard.weights.folder import read_folder
+from rollyard.checkpoint import parts
+from rollyard.checkpoint.folder import read_folder
 from trainable import Trainable
 from updating import load, nudged
 

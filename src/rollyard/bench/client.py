@@ -16,9 +16,9 @@ import numpy as np
 import uvloop
 from aiohttp import web
 
-from rollyard.grounds import allow_sockets
 from rollyard.types import Sampling
-from rollyard.yard import AsyncYard
+from rollyard.yard.async_yard import AsyncYard
+from rollyard.yard.runtime import allow_sockets
 
 PROMPT_TOKENS, EVENTS, EVENT_TOKENS = 1000, 16, 16
 _BODY = {"model": "m", "max_tokens": EVENTS * EVENT_TOKENS, "logprobs": 0, "stream": True}

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollyard.call import Call
 from rollyard.cluster.connect import connect
 from rollyard.engines.http import Connection
 from rollyard.errors import InputError, RollyardError, SetupError
 from rollyard.prompts import Layout, read_rows
+from rollyard.rollout.config import RolloutConfig
 from rollyard.types import Sampling
-from rollyard.yard import AsyncYard
+from rollyard.yard.async_yard import AsyncYard
 
 log = logging.getLogger("rollyard")
 EXECUTORS = ("mp", "ray", "actors")
@@ -78,7 +78,7 @@ async def compare_executors(trial: Trial) -> dict[str, dict[str, Timing] | str]:
 def _prompts(trial: Trial) -> list[list[int]]:
     from rollyard.chat import Chat
 
-    call = Call.of(layout=Layout() if trial.rows else GSM8K_LAYOUT, sampling=trial.sampling)
+    call = RolloutConfig.of(layout=Layout() if trial.rows else GSM8K_LAYOUT, sampling=trial.sampling)
     preparer = call.preparer(call.scorer(True, "local"), chat=Chat(trial.model))
     prompts = list(preparer.prompts(read_rows(trial.rows or GSM8K, call.layout, trial.prompts)))
     if fault := next((prompt.error for prompt in prompts if prompt.error), None if prompts else "it has no rows"):

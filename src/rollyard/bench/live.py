@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.bench.workload import Outcome, Workload
+from rollyard.bench.workload import RunResult, Workload
 from rollyard.episode import Episode
 from rollyard.errors import RollyardError
 from rollyard.schedule import Policy
 from rollyard.types import Sampling
-from rollyard.yard import AsyncYard
+from rollyard.yard.async_yard import AsyncYard
 
 IDS = (10, 250)  # in every vocabulary
 
 
-async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, options: Mapping[str, Any]) -> Outcome:
+async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, options: Mapping[str, Any]) -> RunResult:
     rng = np.random.default_rng()  # unseeded, so that no policy finds another's prompts in the caches
     stems = {
         task.stem: rng.integers(*IDS, task.stem_tokens) for task in sorted(workload.tasks, key=lambda t: t.stem_tokens)
@@ -58,4 +58,4 @@ async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, o
     events = [event for sample in batch for segment in sample.segments for event in segment.events]
     counted = [(event.cached_tokens, event.prompt_tokens) for event in events if event.cached_tokens is not None]
     hits = sum(cached for cached, _ in counted) / sum(asked for _, asked in counted) if counted else None
-    return Outcome(max(ends, default=time.monotonic() - began), hits, None, len(events), ends)
+    return RunResult(max(ends, default=time.monotonic() - began), hits, None, len(events), ends)

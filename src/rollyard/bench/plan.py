@@ -7,12 +7,12 @@ import numpy as np
 from rollyard.bench.replay import Recording
 from rollyard.bench.replica import Hardware
 from rollyard.bench.simulation import Simulation
-from rollyard.bench.workload import Outcome, Workload
+from rollyard.bench.workload import RunResult, Workload
 from rollyard.schedule.costs import Costs
 from rollyard.schedule.planner import Planner
 
 
-def predict(workload: Workload, hardware: Hardware, replicas: int, prefillers: int = 0) -> Outcome:
+def predict(workload: Workload, hardware: Hardware, replicas: int, prefillers: int = 0) -> RunResult:
     """Of the replicas, `prefillers` only compute contexts."""
     pool = [hardware] * (replicas - prefillers) + [dataclasses.replace(hardware, role="prefill")] * prefillers
     return Simulation(pool, Planner()).run(workload)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollyard.bench.workload import Outcome
+from rollyard.bench.workload import RunResult
 from rollyard.errors import InputError, require
 
 
@@ -13,7 +13,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines)
 
 
-def policy_table(outcomes: dict[str, Outcome]) -> str:
+def policy_table(outcomes: dict[str, RunResult]) -> str:
     best = min(outcome.seconds for outcome in outcomes.values())
     rows = [
         (
@@ -35,7 +35,7 @@ def check_plot(path: Path) -> None:
         raise InputError(f"{path}: a plot's name ends in .png, .svg or .pdf")
 
 
-def plot(path: Path, title: str, outcomes: dict[str, Outcome]) -> None:
+def plot(path: Path, title: str, outcomes: dict[str, RunResult]) -> None:
     figure = require("matplotlib.figure", "A plot", "bench").Figure(figsize=(10, 3.6), layout="constrained")
     bars, curves = figure.subplots(1, 2)
     colours = [f"C{index}" for index in range(len(outcomes))]

@@ -11,8 +11,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from rollyard.engines.base import Role
 from rollyard.schedule.costs import Costs
+from rollyard.types import Role
 
 
 @dataclass(frozen=True, slots=True)

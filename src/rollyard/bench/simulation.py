@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from rollyard.bench.replica import Hardware, Request, SimulatedReplica
-from rollyard.bench.workload import Outcome, Step, Task, Workload
-from rollyard.engines.base import Load
-from rollyard.job import default_concurrency
+from rollyard.bench.workload import RunResult, Step, Task, Workload
+from rollyard.rollout.job import default_concurrency
 from rollyard.schedule import Policy, Ticket
 from rollyard.schedule.split import Splitter, prefill_of
-from rollyard.types import Tokens
+from rollyard.types import Load, Tokens
 
 METRICS_S = 2.0
 STREAM_STEPS = 16  # tokens are seen this late, as with a stream interval or a busy client
@@ -55,7 +54,7 @@ class Simulation:
         for _ in range(others):
             self._add_other()
 
-    def run(self, workload: Workload) -> Outcome:
+    def run(self, workload: Workload) -> RunResult:
         self._workload, self._single = workload, not workload.has_agent
         self._unstarted = deque(enumerate(workload.tasks))
         self._open = self._requests = 0
@@ -68,7 +67,7 @@ class Simulation:
             action(*arguments)
         asked, hit, preempted = (self._counters() - before).tolist()
         ends = [end - began for end in self._ends]
-        return Outcome(self.now - began, hit / max(asked, 1), preempted, self._requests, ends, self._cpu_s)
+        return RunResult(self.now - began, hit / max(asked, 1), preempted, self._requests, ends, self._cpu_s)
 
     def _counters(self) -> np.ndarray:
         return np.sum([(replica.asked, replica.hit, replica.preempted) for replica in self.replicas], 0)  # type: ignore[no-any-return]

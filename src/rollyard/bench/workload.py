@@ -39,7 +39,7 @@ class Workload:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RunResult:
     seconds: float
     cache_hits: float | None
     preempted: int | None

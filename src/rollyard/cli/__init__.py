@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-import rollyard
 from rollyard.cli.bench import bench
 from rollyard.cli.doctor import doctor
 from rollyard.cli.plan import plan
@@ -17,6 +16,7 @@ from rollyard.cli.serve import serve
 from rollyard.cli.show import show
 from rollyard.cli.up import up
 from rollyard.errors import RollyardError, Stopped
+from rollyard.store.version import __version__
 
 app = typer.Typer(
     rich_markup_mode=None,
@@ -31,7 +31,7 @@ for command in (run, show, report, doctor, bench, plan, serve, up):
 
 def _version(asked: bool) -> None:
     if asked:
-        print(f"rollyard {rollyard.__version__}")
+        print(f"rollyard {__version__}")
         raise typer.Exit
 
 

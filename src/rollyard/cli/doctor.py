@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-import rollyard
 from rollyard.cli import options
 from rollyard.errors import InputError, RollyardError
+from rollyard.store.version import __version__
 
 _EXTRAS = {
     "torch": ("local", "the embedded engine"),
@@ -61,7 +61,7 @@ def _describe_installation() -> None:
     from importlib import metadata
 
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    print(f"rollyard {rollyard.__version__}, Python {platform.python_version()}")
+    print(f"rollyard {__version__}, Python {platform.python_version()}")
     for package, (extra, purpose) in _EXTRAS.items():
         try:
             print(f"  {package} {metadata.version(package)}")

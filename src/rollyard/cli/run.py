@@ -15,9 +15,9 @@ from rollyard.cli import options
 from rollyard.errors import InputError, Stopped
 
 if TYPE_CHECKING:
-    from rollyard.filerun import FileRun
-    from rollyard.report.summary import Summary
-    from rollyard.yard import AsyncYard
+    from rollyard.metrics.summary import Summary
+    from rollyard.yard.async_yard import AsyncYard
+    from rollyard.yard.file_run import FileRun
 
 
 def run(
@@ -103,11 +103,11 @@ def run(
         _import_numpy_without_threads()
     import uvloop
 
-    from rollyard.call import Call
-    from rollyard.filerun import FileRun
     from rollyard.prompts import Layout
+    from rollyard.rollout.config import RolloutConfig
     from rollyard.types import Sampling
-    from rollyard.yard import AsyncYard
+    from rollyard.yard.async_yard import AsyncYard
+    from rollyard.yard.file_run import FileRun
 
     sampling = Sampling(
         max_tokens=max_tokens,
@@ -132,7 +132,9 @@ def run(
     if not (model or engines):
         raise InputError("there is nothing to generate with: pass --model, or --engine with a server's URL")
     rules: tuple[Any, ...] = max_turns, max_tool_tokens, tool_format.replace("-", "_"), thinking
-    call = Call.of(n, sampling, reward, _agents(agent or []), layout, limit, reward_timeout, None, tools, *rules)
+    call = RolloutConfig.of(
+        n, sampling, reward, _agents(agent or []), layout, limit, reward_timeout, None, tools, *rules
+    )
     yard = AsyncYard(
         engines or (),
         model=model,

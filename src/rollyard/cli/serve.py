@@ -13,7 +13,7 @@ from rollyard.errors import InputError
 
 if TYPE_CHECKING:
     from rollyard.serve.service import Service
-    from rollyard.yard import AsyncYard
+    from rollyard.yard.async_yard import AsyncYard
 
 GRACE_S = 30.0
 GATEWAY_PORT, PICKER_PORT = 8080, 9002
@@ -58,12 +58,12 @@ def serve(
     if resume and overwrite:
         raise InputError("pass --resume or --overwrite, not both")
     gc.set_threshold(100_000, 20, 20)
-    from rollyard.call import Call
-    from rollyard.serve.front import Limits
+    from rollyard.api.server import Limits
+    from rollyard.rollout.config import RolloutConfig
     from rollyard.serve.gateway import Keys
     from rollyard.serve.service import Service
     from rollyard.types import MAX_TOKEN_ID, Sampling
-    from rollyard.yard import AsyncYard
+    from rollyard.yard.async_yard import AsyncYard
 
     sampling = Sampling(
         max_tokens=MAX_TOKEN_ID if max_tokens is None else max_tokens, temperature=temperature, seed=seed
@@ -72,7 +72,7 @@ def serve(
     service = Service(
         out=out,
         mode="resume" if resume else "overwrite" if overwrite else "new",
-        call=Call.of(sampling=sampling, **rules),
+        call=RolloutConfig.of(sampling=sampling, **rules),
         keys=Keys.of(os.environ, host),
         limits=Limits(int(max_body * 2**20), max_requests, {name.lower() for name in image_host or ()}),
         episodes=max_episodes,
@@ -94,11 +94,11 @@ def _served(engines: list[str], engine_option: list[str] | None) -> str:
     import uvloop
 
     from rollyard.fleet import Fleet
-    from rollyard.yard import AsyncYard
+    from rollyard.yard.async_yard import AsyncYard
 
     async def ask() -> str:
         async with AsyncYard(engines, engine_options=options.engine_options(engine_option), probe=False) as yard:
-            fleet = yard._grounds.fleet
+            fleet = yard._runtime.fleet
             if not (isinstance(fleet, Fleet) and fleet.pool.info.models):
                 raise InputError("the engines do not name their model: pass --model for its tokenizer")
             return fleet.pool.info.models[0]

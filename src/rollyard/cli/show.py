@@ -21,8 +21,8 @@ def show(
     from rich.console import Console
 
     from rollyard.chat import Chat
+    from rollyard.metrics.summary import Summary
     from rollyard.report.sample import render
-    from rollyard.report.summary import Summary
     from rollyard.store.output import read_about, read_records
 
     if not out.exists() and out.with_name(out.name + ".journal").exists():

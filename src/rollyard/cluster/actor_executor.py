@@ -10,18 +10,20 @@ import ray
 from vllm.platforms import current_platform
 from vllm.v1.executor.abstract import Executor
 
-from rollyard.cluster import lodger
-from rollyard.cluster.ray_site import given_workers
+from rollyard.cluster import colocated
+from rollyard.cluster.ray_launcher import given_workers
 
 
 class ActorExecutor(Executor):  # type: ignore[misc]
     def _init_executor(self) -> None:
         self._actors, total = given_workers()
         self._pending: Any = None
-        meeting = ray.get(self._actors[0].__ray_call__.remote(lodger.meeting))
+        meeting = ray.get(self._actors[0].__ray_call__.remote(colocated.meeting))
         env = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
         settings = self.vllm_config, env, meeting, total
-        ray.get([actor.__ray_call__.remote(lodger.move_in, rank, *settings) for rank, actor in enumerate(self._actors)])
+        ray.get(
+            [actor.__ray_call__.remote(colocated.move_in, rank, *settings) for rank, actor in enumerate(self._actors)]
+        )
         current_platform.update_block_size_for_backend(self.vllm_config)
 
     def collective_rpc(
@@ -32,7 +34,7 @@ class ActorExecutor(Executor):  # type: ignore[misc]
         kwargs: dict[str, Any] | None = None,
         non_block: bool = False,
     ) -> Any:
-        calls = [actor.__ray_call__.remote(lodger.call, method, args, kwargs or {}) for actor in self._actors]
+        calls = [actor.__ray_call__.remote(colocated.call, method, args, kwargs or {}) for actor in self._actors]
         if not non_block:
             return ray.get(calls, timeout=timeout)
         done: Future[Any] = Future()
@@ -63,13 +65,13 @@ class ActorExecutor(Executor):  # type: ignore[misc]
     def shutdown(self) -> None:
         """The actors are the trainer's, and live on."""
         if ray.is_initialized():
-            calls = [actor.__ray_call__.remote(lodger.move_out) for actor in self._actors]
+            calls = [actor.__ray_call__.remote(colocated.move_out) for actor in self._actors]
             ray.wait(calls, num_returns=len(calls), timeout=5)
 
     def _step(self, scheduled: Any, grammar: Any, non_block: bool) -> Any:
         """Without overlapped scheduling the engine has nothing else to do, so it waits here, for every rank."""
         return _ready(
-            ray.get([a.__ray_call__.remote(lodger.step, scheduled, grammar) for a in self._actors])[0], non_block
+            ray.get([a.__ray_call__.remote(colocated.step, scheduled, grammar) for a in self._actors])[0], non_block
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollyard.cluster.launch import CLIENT_OPTIONS, Launch
-from rollyard.engines.base import Role
+from rollyard.types import Role
 
 STREAM_INTERVAL = 16  # an event for each token costs the client seven times the CPU
 _EXECUTORS = {

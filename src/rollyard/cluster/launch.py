@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollyard.engines.base import Role
 from rollyard.errors import InputError
-from rollyard.gate import check_positive
+from rollyard.process.limits import check_positive
+from rollyard.types import Role
 
 BACKENDS = ("vllm", "sglang", "local")
 CLIENT_OPTIONS = ("api_key", "admin_key", "seeds", "experts_per_token")

@@ -2,7 +2,7 @@
 
 from vllm.v1.executor.ray_executor import RayDistributedExecutor
 
-from rollyard.cluster.ray_site import given_workers
+from rollyard.cluster.ray_launcher import given_workers
 
 
 class PlacedExecutor(RayDistributedExecutor):  # type: ignore[misc]

@@ -14,9 +14,9 @@ from yarl import URL
 
 from rollyard.cluster.commands import command
 from rollyard.cluster.launch import Launch
-from rollyard.cluster.site import Lost, Machine, Place, Site
-from rollyard.engines.base import Role
+from rollyard.cluster.launcher import Launcher, LocalLauncher, Lost, ReplicaPlacement
 from rollyard.errors import InputError, RollyardError, SetupError, describe
+from rollyard.types import Role
 
 log = logging.getLogger("rollyard")
 START_S = 3600.0  # a large model has to be downloaded and compiled
@@ -37,7 +37,7 @@ class _Berth:
     url: str | None = None  # from when it was first ready in its place
     ready: bool = False
     doing: str = "is being placed"
-    place: Place | None = None
+    place: ReplicaPlacement | None = None
 
     @property
     def entry(self) -> str:
@@ -57,7 +57,7 @@ class Supervisor:
 
     @property
     def urls(self) -> list[str]:
-        return [berth.entry for berth in self._berths if berth.url]
+        return [launcher.entry for launcher in self._berths if launcher.url]
 
     @property
     def has_given_up(self) -> bool:
@@ -69,10 +69,10 @@ class Supervisor:
         began = said = time.monotonic()
         self._site = self._find_site()
         with self._lock:
-            for berth in () if self._closed.is_set() else self._berths:
-                self._threads.append(thread := threading.Thread(target=self._keep, args=[berth], daemon=True))
+            for launcher in () if self._closed.is_set() else self._berths:
+                self._threads.append(thread := threading.Thread(target=self._keep, args=[launcher], daemon=True))
                 thread.start()
-        while waiting := [berth for berth in self._berths if not berth.ready]:
+        while waiting := [launcher for launcher in self._berths if not launcher.ready]:
             if self._fault or self._closed.wait(0.05):
                 raise self._fault or SetupError("the launch was stopped")
             if time.monotonic() - said > PROGRESS_S:
@@ -90,51 +90,51 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self._endpoints.unlink()
 
-    def _find_site(self) -> Site:
+    def _find_site(self) -> Launcher:
         if not self._launch.ray:
-            return Machine(self._launch)
-        from rollyard.cluster.ray_site import Cluster
+            return LocalLauncher(self._launch)
+        from rollyard.cluster.ray_launcher import RayLauncher
 
-        return Cluster(self._launch)
+        return RayLauncher(self._launch)
 
-    def _keep(self, berth: _Berth) -> None:
+    def _keep(self, launcher: _Berth) -> None:
         failures = 0
         try:
             while failures < FAILED_STARTS:
-                fault, lost = self._run(berth)
+                fault, lost = self._run(launcher)
                 if self.start_s is None:
                     self._fault = self._fault or SetupError(fault)
                     return
-                failures, berth.ready = 0 if berth.ready or lost else failures + 1, False
+                failures, launcher.ready = 0 if launcher.ready or lost else failures + 1, False
                 log.warning("%s", fault)
-                self._clear(berth, lost)
+                self._clear(launcher, lost)
                 self._wait(2.0**failures - 1)
-            log.warning("replica %d has failed to start %d times in a row, and is given up", berth.number, failures)
+            log.warning("replica %d has failed to start %d times in a row, and is given up", launcher.number, failures)
         except _Closed:
             pass
         finally:
-            self._clear(berth, True)
+            self._clear(launcher, True)
 
-    def _run(self, berth: _Berth) -> tuple[str, bool]:
+    def _run(self, launcher: _Berth) -> tuple[str, bool]:
         """Until it ends. Returns what to say of that, and whether its place is lost."""
-        name = f"replica {berth.number}"
+        name = f"replica {launcher.number}"
         try:
-            place = berth.place = berth.place or self._site.claim(berth.number, self._waiting(berth))
-            url, began = self._begin(berth, place), time.monotonic()
+            place = launcher.place = launcher.place or self._site.claim(launcher.number, self._waiting(launcher))
+            url, began = self._begin(launcher, place), time.monotonic()
             while True:
                 for keeper in place.keepers:
                     if how := keeper.ended():
-                        what = f"at {url} has ended ({how}), and is started again" if berth.ready else None
+                        what = f"at {url} has ended ({how}), and is started again" if launcher.ready else None
                         return self._masked(f"{name} {what or f'did not start ({how})'}. {keeper.account()}"), False
-                if not berth.ready and _answers(url):
-                    berth.url, berth.ready = url, True
+                if not launcher.ready and _answers(url):
+                    launcher.url, launcher.ready = url, True
                     log.info("%s is ready at %s after %.0f s", name, url, time.monotonic() - began)
                     self._publish()
-                elif not berth.ready:
-                    berth.doing = f"is starting: {place.keepers[0].last_line()[-160:]}".removesuffix(": ")
+                elif not launcher.ready:
+                    launcher.doing = f"is starting: {place.keepers[0].last_line()[-160:]}".removesuffix(": ")
                     if time.monotonic() - began > START_S:
                         return self._masked(f"{name} was not ready in {START_S:g} s. {keeper.account()}"), False
-                self._wait(WATCH_S * (4 if berth.ready and self._launch.ray else 1))
+                self._wait(WATCH_S * (4 if launcher.ready and self._launch.ray else 1))
         except Lost as error:
             return f"{name} is lost, and needs another place: {error}", True
         except _Closed:
@@ -142,35 +142,35 @@ class Supervisor:
         except Exception as error:
             return describe(error), False
 
-    def _begin(self, berth: _Berth, place: Place) -> str:
+    def _begin(self, launcher: _Berth, place: ReplicaPlacement) -> str:
         launch, site = self._launch, self._site
-        port = launch.port and launch.port + berth.number
+        port = launch.port and launch.port + launcher.number
         spots = [keeper.spot(site.host, port, site.has_gpus) for keeper in place.keepers]
         for node, keeper in enumerate(place.keepers):
-            made = command(launch, berth.role, spots, node)
+            made = command(launch, launcher.role, spots, node)
             made.env |= place.env
             keeper.start(made)
         host = os.uname().nodename if spots[0].host in ("0.0.0.0", "::") else spots[0].host
         return str(URL.build(scheme="http", host=host, port=spots[0].port))
 
-    def _clear(self, berth: _Berth, leave: bool) -> None:
-        for keeper in berth.place.keepers if berth.place else ():
+    def _clear(self, launcher: _Berth, leave: bool) -> None:
+        for keeper in launcher.place.keepers if launcher.place else ():
             with contextlib.suppress(RollyardError):
                 keeper.close() if leave else keeper.stop()
-        if leave and berth.place:
-            berth.place.release()
-            berth.place = berth.url = None
+        if leave and launcher.place:
+            launcher.place.release()
+            launcher.place = launcher.url = None
             with contextlib.suppress(InputError):
                 self._publish()
 
-    def _waiting(self, berth: _Berth) -> Callable[[str], None]:
+    def _waiting(self, launcher: _Berth) -> Callable[[str], None]:
         began = time.monotonic()
 
         def waiting(reason: str) -> None:
-            berth.doing = reason
+            launcher.doing = reason
             self._wait(0)
             if self.start_s is None and time.monotonic() - began > ROOM_S:
-                raise SetupError(f"after {ROOM_S:g} s, replica {berth.number} still {reason}")
+                raise SetupError(f"after {ROOM_S:g} s, replica {launcher.number} still {reason}")
 
         return waiting
 

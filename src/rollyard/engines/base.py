@@ -11,31 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollyard.engines.control import Control
-from rollyard.errors import RollyardError
+from rollyard.errors import Failed, Refused
 from rollyard.seeds import mix
-from rollyard.types import NO_TOKENS, Image, Sampling, Tokens
-
-Role = Literal["both", "prefill", "decode"]
-
-
-class Refused(RollyardError):
-    """The request itself is wrong, so no replica would take it. Its sample fails."""
-
-
-class Unavailable(RollyardError):
-    """The replica takes no work for now. The request goes elsewhere, and this does not count against it."""
-
-
-class Unreachable(Unavailable):
-    """Nothing takes a connection at its address."""
-
-
-class Unanswered(Unavailable):
-    """It took a call, and gave no answer in time."""
-
-
-class Failed(RollyardError):
-    """The request broke off. It goes on from its tokens, a limited number of times."""
+from rollyard.types import NO_TOKENS, Image, Load, Role, Sampling, Tokens
 
 
 @dataclass(slots=True)
@@ -121,17 +99,6 @@ class Info:
     images_remedy: str = "use an engine and a model that do"
     role: Role | None = None
     needs_prefill: bool = False  # it computes no context itself
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Load:
-    """How busy a replica is, other people's requests included."""
-
-    running: int | None = None
-    waiting: int | None = None
-    kv_used: float | None = None  # from 0 to 1
-    tokens: int | None = None  # a counter that rises whenever the engine works
-    paused: bool = False
 
 
 class Engine(ABC):

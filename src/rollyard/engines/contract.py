@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.engines.base import Engine, Output, Refused, Request
-from rollyard.fleet.probes import follows_temperature
+from rollyard.engines.base import Engine, Output, Request
+from rollyard.engines.probes import follows_temperature
+from rollyard.errors import Refused
 from rollyard.types import Sampling
 
 PROMPT = np.arange(20, 220, dtype=np.int32)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rollyard.errors import SetupError
 
@@ -10,14 +10,17 @@ if TYPE_CHECKING:
     from rollyard.engines.base import Output
 
 
-class Spec(NamedTuple):
+UpdateMode = Literal["keep", "recompute", "drain"]
+
+
+class TensorSpec(NamedTuple):
     name: str
     dtype: str  # as torch spells it, without the `torch.`
     shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Traits:
+class ReceiverTraits:
     protocol: str | None = None  # how it takes tensors other than from a folder
     host: str | None = None  # None if it is in this process, or a child of it
     dtype: str | None = None
@@ -41,7 +44,7 @@ class Rendezvous:
 class Bucket:
     """Tensors that are about to be broadcast in `group`, or else that `handles` stand for."""
 
-    specs: list[Spec]
+    specs: list[TensorSpec]
     group: str | None = None
     handles: Any = None
 
@@ -83,7 +86,7 @@ class Receiver(Control):
     """A control of ours, which also takes tensors: `begin`, any number of `receive` and `end` stand for `load`."""
 
     @abstractmethod
-    async def traits(self) -> Traits: ...
+    async def traits(self) -> ReceiverTraits: ...
 
     async def join(self, group: Rendezvous, rank: int) -> None:
         """Its workers take the ranks from this one on, and leave any earlier group."""
@@ -101,3 +104,28 @@ class Receiver(Control):
     async def load_changes(self, file: str, label: str) -> None:
         """Only if its traits say so."""
         raise NotImplementedError
+
+
+class UpdateTarget(NamedTuple):
+    replica: int
+    name: str
+    starts: int  # changes whenever it may have restarted
+    traits: ReceiverTraits
+
+
+class UpdatePlan(NamedTuple):
+    version: int
+    models: tuple[str, ...]
+    folder: str | None  # of the current weights
+    targets: list[UpdateTarget]
+
+    @property
+    def copies_ties(self) -> bool:
+        return any(target.traits.copies_ties for target in self.targets)
+
+
+class UpdateOutcome(NamedTuple):
+    version: int
+    paused_s: dict[str, float]
+    missed: dict[str, str]
+    by_changes: bool  # whether no replica read more than those

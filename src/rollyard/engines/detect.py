@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from rollyard.engines.base import Engine, Info, Load, Output, Request
-from rollyard.engines.embedded_http import EmbeddedServer
+from rollyard.engines.base import Engine, Info, Output, Request
+from rollyard.engines.embedded.server import EmbeddedServer
 from rollyard.engines.http import Connection, HttpEngine
-from rollyard.engines.sglang_control import model_info
-from rollyard.engines.sglang_http import SglangServer
-from rollyard.engines.vllm_http import VllmServer
+from rollyard.engines.sglang.control import model_info
+from rollyard.engines.sglang.server import SglangServer
+from rollyard.engines.vllm.server import VllmServer
+from rollyard.types import Load
 
 
 class Server(Engine):

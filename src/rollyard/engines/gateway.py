@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from rollyard.engines.base import Engine, Info, Load, Output, Request
+from rollyard.engines.base import Engine, Info, Output, Request
 from rollyard.engines.detect import Server
 from rollyard.engines.http import Connection, HttpEngine
+from rollyard.types import Load
 
 
 class Gateway(Engine):

@@ -19,8 +19,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unanswered, Unavailable, Unreachable
-from rollyard.errors import InputError, RollyardError, describe
+from rollyard.engines.base import Engine, Output, Request
+from rollyard.errors import Failed, InputError, Refused, RollyardError, Unanswered, Unavailable, Unreachable, describe
 from rollyard.types import NO_TOKENS
 
 CONTROL_TIMEOUT_S = 10.0

@@ -13,13 +13,13 @@ GROUP = "rollyard.engines"
 SOURCE = re.compile(r"(prefill=|decode=)?(file|dns):(.+)", re.DOTALL)  # a list of replicas that is watched
 _IN_PROCESS = {
     "local": "rollyard.engines.embedded:EmbeddedEngine",
-    "vllm": "rollyard.engines.vllm_local:VllmEngine",
-    "sglang": "rollyard.engines.sglang_local:SglangEngine",
+    "vllm": "rollyard.engines.vllm.in_process:VllmEngine",
+    "sglang": "rollyard.engines.sglang.in_process:SglangEngine",
 }
 _SERVERS = {
     None: "rollyard.engines.detect:Server",
-    "vllm": "rollyard.engines.vllm_http:VllmServer",
-    "sglang": "rollyard.engines.sglang_http:SglangServer",
+    "vllm": "rollyard.engines.vllm.server:VllmServer",
+    "sglang": "rollyard.engines.sglang.server:SglangServer",
 }
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from rollyard.engines.base import Refused, Request
+from rollyard.engines.base import Request
+from rollyard.errors import Refused
 from rollyard.types import Sampling
 
 

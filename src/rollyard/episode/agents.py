@@ -5,14 +5,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from rollyard.episode.context import EpisodeOptions
 from rollyard.episode.episode import Agent, Episode
-from rollyard.episode.stage import Rules
 from rollyard.errors import InputError
+from rollyard.process.usercode import load_function
 from rollyard.prompts.layout import Unusable
 from rollyard.prompts.shapes import unquoted
 from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt
-from rollyard.usercode import load_function
 
 Agents = Agent | str | Mapping[str, Agent | str]
 DEFAULT, SINGLE, LOOP = "default", "single_turn_agent", "tool_agent"  # the last two are verl's
@@ -24,7 +24,7 @@ async def tool_loop(episode: Episode) -> None:
         await episode.call_tools(turn.tool_calls)
 
 
-class Cast:
+class AgentRegistry:
     def __init__(self, agents: Agents | None) -> None:
         given = agents if isinstance(agents, Mapping) else {} if agents is None else {DEFAULT: agents}
         self.given: Mapping[str, Agent | str] = given
@@ -46,7 +46,7 @@ class Cast:
     def is_own(self, prompt: Prompt) -> bool:
         return self._name(prompt) in self._agents
 
-    def equip(self, prompt: Prompt, toolbox: Toolbox | None, rules: Rules) -> None:
+    def equip(self, prompt: Prompt, toolbox: Toolbox | None, rules: EpisodeOptions) -> None:
         """Set the row's tools, or refuse it. Without a toolbox, only its agent's name is checked."""
         name, known = self._name(prompt), dict.fromkeys([*self._agents, SINGLE, LOOP, DEFAULT])
         if name not in known:

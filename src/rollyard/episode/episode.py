@@ -10,18 +10,18 @@ import numpy as np
 
 from rollyard.chat.chat import Encoded
 from rollyard.chat.messages import clean_messages, image_content, join_contents
-from rollyard.episode.context import Context
+from rollyard.episode.context import EpisodeContext, episode_ids
 from rollyard.episode.conversation import Conversation
 from rollyard.episode.reading import cut_at_stop, read_calls, turn_key
-from rollyard.episode.stage import Stage, episode_ids
+from rollyard.episode.sequence import TokenSequence
 from rollyard.episode.transcript import Transcript
 from rollyard.errors import InputError, OutOfTokens, RollyardError, ServiceError, describe
-from rollyard.fleet import Order, Reply
+from rollyard.fleet import TurnRequest
 from rollyard.prompts.layout import plain
 from rollyard.rewards.values import Score, read_score
 from rollyard.seeds import mix
 from rollyard.tools.base import Tool
-from rollyard.types import Finish, Message, Prompt, Sample, Sampling, ToolCall, ToolUse, Turn, as_tokens
+from rollyard.types import Finish, Message, Prompt, Sample, Sampling, ToolCall, ToolUse, Turn, TurnResult, as_tokens
 
 Agent = Callable[["Episode"], Awaitable[Any]]
 
@@ -35,19 +35,19 @@ class Episode:
 
     def __init__(
         self,
-        stage: Stage,
+        stage: EpisodeContext,
         prompt: Prompt,
         sample: int,
         group: int,
-        saved: dict[int, Reply] | None,
+        saved: dict[int, TurnResult] | None,
         deadline: float | None,
         given_id: int | None = None,
     ) -> None:
         self._deadline, self._keyed = deadline, given_id is not None
-        self._asking: tuple[Transcript, int, Sampling, Reply | None] | None = None
+        self._asking: tuple[Transcript, int, Sampling, TurnResult | None] | None = None
         self.state: dict[Any, Any] = {}
         self._stage, self._prompt, self._sample, self._saved = stage, prompt, sample, saved
-        self._context = Context(stage, prompt, group)
+        self._context = TokenSequence(stage, prompt, group)
         self._metadata: dict[str, Any] | None = None
         self._finish: Finish = "stop"
         self._id, self._single = next(episode_ids) if given_id is None else given_id, False
@@ -55,7 +55,7 @@ class Episode:
         self._over = self._cut = False
         self._talk: Conversation | None = None
         self._url = ""
-        self._asked: list[tuple[Transcript, int, Sampling, Reply]] = []
+        self._asked: list[tuple[Transcript, int, Sampling, TurnResult]] = []
 
     @property
     def row(self) -> int:
@@ -85,15 +85,13 @@ class Episode:
     def base_url(self) -> str:
         """For a program that speaks OpenAI's or Anthropic's API. What it asks there becomes part of this sample."""
         if self._talk is None:
-            from rollyard.serve.harness import Harnesses
-
             if self._over:
                 raise InputError("an episode has no base_url once its agent has returned")
             self._context.chat("base_url")
             stage, owner = self._stage, self._id if self._keyed else None
             self._talk = Conversation(stage, self._prompt, self._sample, self._context, self._deadline, owner)
             self._talk.saved = dict(self._saved or {})
-            self._url = Harnesses.of(stage).admit(self._talk)
+            self._url = stage.harness().admit(self._talk)
         return self._url
 
     @property
@@ -108,7 +106,7 @@ class Episode:
         if parser.tags:
             sampling = sampling.replace(stop=[*sampling.stop, *(f"</{tag}>" for tag in parser.tags)])
         if changes:
-            await self._stage.fleet.vet(sampling)
+            await self._stage.fleet.check_sampling(sampling)
         reply = await self._turn(sampling)
         tokens = np.frombuffer(reply.tokens, np.int32).tolist()
         text = chat.decode(tokens) if chat else None
@@ -188,7 +186,7 @@ class Episode:
         finally:
             self._busy = None
 
-    async def _turn(self, sampling: Sampling) -> Reply:
+    async def _turn(self, sampling: Sampling) -> TurnResult:
         self._check_idle()
         self._check_turns()
         context, chat = self._context, self._stage.chat
@@ -200,7 +198,7 @@ class Episode:
         place = self._prompt.epoch, self.row, self._sample, len(context.transcripts)
         seed = mix(sampling.seed or 0, transcript.digest, *place)
         tokens, most = (transcript.prompt, transcript.response), min(sampling.max_tokens, budget)
-        order = Order(
+        order = TurnRequest(
             self._id, transcript.digest, *tokens, sampling, most, seed, budget, self._single, transcript.images
         )
         order.deadline = self._deadline
@@ -249,7 +247,7 @@ class Episode:
         return self._result(error, reward, info)
 
     async def _act(self, agent: Agent | None, begun: dict[Tool, str]) -> Score:
-        await self._stage.fleet.vet(self._prompt.sampling)
+        await self._stage.fleet.check_sampling(self._prompt.sampling)
         try:
             if agent is None:
                 self._single = True
@@ -306,7 +304,7 @@ class Episode:
         own = {self._id: turn_key(*self._asking[:3])} if self._asking else {}
         return own | (self._talk.open_turns if self._talk else {})
 
-    def _progress(self, peeked: dict[int, Reply]) -> dict[int, Reply]:
+    def _progress(self, peeked: dict[int, TurnResult]) -> dict[int, TurnResult]:
         """The turns so far, for an episode that later asks for the same ones to go on from."""
         begun = {turn_key(*self._asking[:3]): self._asking[3]} if self._asking and self._asking[3] else {}
         asked = {turn_key(*turn[:3]): turn[3] for turn in self._asked if len(turn[3]) and turn[3].finish != "error"}

@@ -9,9 +9,8 @@ import numpy as np
 from rollyard.chat import Chat
 from rollyard.chat.calls import Parser
 from rollyard.episode.transcript import Transcript
-from rollyard.fleet import Reply
 from rollyard.seeds import digest, mix
-from rollyard.types import Image, Sampling, Tokens, ToolCall
+from rollyard.types import Image, Sampling, Tokens, ToolCall, TurnResult
 
 
 def read_calls(tokens: list[int], text: str, chat: Chat, parser: Parser, turn: int) -> tuple[str, list[ToolCall]]:
@@ -30,7 +29,7 @@ def context_key(prompt_digest: int, prompt_size: int, response: Tokens, images: 
     return mix(prompt_digest, digest(response.tobytes()), digest(msgspec.json.encode(how)), *seen)
 
 
-def cut_at_stop(reply: Reply, stops: Sequence[str], chat: Chat) -> None:
+def cut_at_stop(reply: TurnResult, stops: Sequence[str], chat: Chat) -> None:
     """An engine cannot see a stop string that began in an earlier request of the same turn."""
     tokens = np.frombuffer(reply.tokens, np.int32).tolist()
 

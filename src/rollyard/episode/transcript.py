@@ -7,9 +7,8 @@ import numpy as np
 
 from rollyard.chat import Chat
 from rollyard.chat.messages import without_images
-from rollyard.fleet import Reply
 from rollyard.seeds import digest
-from rollyard.types import NO_TOKENS, Event, Image, Message, Segment, Tokens, ToolUse, keyed
+from rollyard.types import NO_TOKENS, Event, Image, Message, Segment, Tokens, ToolUse, TurnResult, keyed
 
 
 def context_digest(tokens: Tokens, images: Sequence[Image]) -> int:
@@ -37,7 +36,7 @@ class Transcript:
         """A view, whose tokens never change."""
         return self._ids[: len(self._mask)]
 
-    def add_turn(self, reply: Reply) -> None:
+    def add_turn(self, reply: TurnResult) -> None:
         self._extend(np.frombuffer(reply.tokens, np.int32), b"\1", reply.logprobs, reply.versions)
         self.events += reply.events
         self.turns += len(reply) > 0

@@ -1,6 +1,6 @@
 """Replicas, their health, and carrying out the schedule's decisions."""
 
 from rollyard.fleet.fleet import Fleet
-from rollyard.fleet.orders import Order, Reply
+from rollyard.fleet.turns import TurnRequest
 
-__all__ = ["Fleet", "Order", "Reply"]
+__all__ = ["Fleet", "TurnRequest"]

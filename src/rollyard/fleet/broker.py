@@ -12,8 +12,8 @@ from typing import Any
 from rollyard.engines.base import Engine, Info
 from rollyard.engines.registry import make_engines
 from rollyard.errors import RollyardError, Stopped
-from rollyard.fleet.care import LOAD_S
 from rollyard.fleet.dispatcher import Dispatcher
+from rollyard.fleet.monitor import LOAD_S
 from rollyard.fleet.versions import FIRST_LABELS
 from rollyard.llmd.endpoints import Member
 from rollyard.llmd.link import Link

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 
+from rollyard.engines import probes
 from rollyard.engines.base import Engine, Finding, Info
-from rollyard.fleet import probes
 from rollyard.fleet.replica import Replica
 from rollyard.types import Sampling
 

@@ -11,14 +11,15 @@ import numpy as np
 
 from rollyard.engines.gateway import Gateway
 from rollyard.errors import RollyardError, SetupError
-from rollyard.fleet.care import LOAD_S, Care
 from rollyard.fleet.health import Health, sign_of
-from rollyard.fleet.orders import Order, Reply
+from rollyard.fleet.monitor import LOAD_S, HealthMonitor
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
+from rollyard.fleet.turns import TurnRequest
 from rollyard.llmd.endpoints import Member
 from rollyard.llmd.link import Link
 from rollyard.schedule.choice import Llmd
+from rollyard.types import TurnResult
 
 log = logging.getLogger("rollyard")
 NOTICE_S = 1.0  # for the picker to read its endpoints file again
@@ -37,13 +38,13 @@ class Delegation:
         self._stale, self._tasks = asyncio.Event(), list[asyncio.Task[None]]()
         self._used_at = 0.0
 
-    async def start(self, care: Care) -> None:
+    async def start(self, monitor: HealthMonitor) -> None:
         if unfit := [replica.name for replica in self._pool.members if not replica.name.startswith("http")]:
             raise SetupError(f"llm-d can only choose among servers, and {unfit[0]} is none: pass their URLs")
         await self._announce()
         self._tasks.append(asyncio.create_task(self._keep_announcing()))
         if self._gateway:
-            care.tend(self._pool.open_front(self._gateway))
+            monitor.tend(self._pool.open_front(self._gateway))
             self._tasks.append(asyncio.create_task(self._keep_checking()))
 
     async def close(self) -> None:
@@ -58,7 +59,7 @@ class Delegation:
         elif not replica.up:
             self._link.failed(replica.fault, time.monotonic())
 
-    async def route(self, order: Order, reply: Reply) -> Route | None:
+    async def route(self, order: TurnRequest, reply: TurnResult) -> Route | None:
         """None if our own policy is to place this request. It raises `Stopped` if that is not allowed."""
         pool = self._pool
         if not any(replica.takes_work for replica in pool.replicas):

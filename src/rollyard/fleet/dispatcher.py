@@ -4,16 +4,16 @@ import asyncio
 import time
 from collections.abc import Hashable
 
-from rollyard.engines.base import Role
-from rollyard.fleet.replica import Leg, Replica
+from rollyard.fleet.replica import InflightRequest, Replica
 from rollyard.schedule import Policy, Ticket
+from rollyard.types import Role
 
 
 class Dispatcher:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._waiting: dict[Ticket, asyncio.Future[str | None]] = {}
-        self._running: dict[Ticket, tuple[Replica, Leg]] = {}
+        self._running: dict[Ticket, tuple[Replica, InflightRequest]] = {}
         self._aborts: set[asyncio.Task[None]] = set()
         self._deciding = self._reviewing = False
 
@@ -28,7 +28,7 @@ class Dispatcher:
         self._decide_soon()
         return future
 
-    def watch(self, ticket: Ticket, replica: Replica, leg: Leg) -> None:
+    def watch(self, ticket: Ticket, replica: Replica, leg: InflightRequest) -> None:
         self._running[ticket] = replica, leg
 
     def finish(self, ticket: Ticket, cached_tokens: int | None) -> None:

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rollyard.engines import probes
 from rollyard.engines.base import Engine, Finding, Info
 from rollyard.errors import RollyardError
-from rollyard.fleet import checks, probes
+from rollyard.fleet import checks
 
 
 @dataclass(slots=True)

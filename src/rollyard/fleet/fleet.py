@@ -13,24 +13,24 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollyard.engines.base import Engine, Failed, Output, Refused, Request, Unavailable
-from rollyard.errors import RollyardError, Stopped
-from rollyard.fleet.blueprint import Blueprint
-from rollyard.fleet.care import Care
+from rollyard.engines.base import Engine, Output, Request
+from rollyard.errors import Failed, Refused, RollyardError, Stopped, Unavailable
+from rollyard.fleet.active import ActiveSamples
+from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.delegation import Delegation, Route
 from rollyard.fleet.dispatcher import Dispatcher
-from rollyard.fleet.figures import Figures
-from rollyard.fleet.legacy import Legacy
-from rollyard.fleet.orders import Order, Reply
-from rollyard.fleet.pairs import Elsewhere, Pair, Pairs
+from rollyard.fleet.membership import Membership
+from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
-from rollyard.fleet.replica import Leg, Replica
-from rollyard.fleet.roster import Roster
-from rollyard.fleet.underway import Underway
+from rollyard.fleet.prefill_decode import Elsewhere, Pair, PrefillDecode
+from rollyard.fleet.replica import InflightRequest, Replica
+from rollyard.fleet.snapshot import FleetSnapshot
+from rollyard.fleet.stats import FleetStats
+from rollyard.fleet.turns import TurnRequest
 from rollyard.fleet.updates import Updates
 from rollyard.schedule import Policy, Ticket
 from rollyard.schedule.planner import Planner
-from rollyard.types import Event, Sampling, keyed
+from rollyard.types import Event, Sampling, TurnResult, keyed
 
 ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
 UPDATE_GRACE_S = 30.0
@@ -38,22 +38,26 @@ UPDATE_GRACE_S = 30.0
 
 @dataclass(slots=True)
 class _Turn:
-    order: Order
-    reply: Reply
-    request: tuple[Leg, Event] | None = None  # whose tokens are not in the reply yet
+    order: TurnRequest
+    reply: TurnResult
+    request: tuple[InflightRequest, Event] | None = None  # whose tokens are not in the reply yet
     cached_tokens: int | None = None  # of the present ticket's first request
     route: Route | None = None  # if llm-d has chosen it
 
 
 class Fleet:
-    def __init__(self, engines: Sequence[Engine], policy: Policy, blueprint: Blueprint) -> None:
+    def __init__(self, engines: Sequence[Engine], policy: Policy, fleet_config: FleetConfig) -> None:
         self._dispatcher = dispatcher = Dispatcher(policy)
-        self.pool = Pool(engines, blueprint.patience, blueprint.probe, self._changed)
-        self.policy, self._blueprint, self._care = policy, blueprint, Care(self.pool, policy, dispatcher.release)
-        self.roster = Roster(self.pool, self._care, blueprint)
-        self._underway, self._pairs = Underway(), Pairs(self.pool, dispatcher)
+        self.pool = Pool(engines, fleet_config.timeouts, fleet_config.probe, self._changed)
+        self.policy, self._fleet_config, self._monitor = (
+            policy,
+            fleet_config,
+            HealthMonitor(self.pool, policy, dispatcher.release),
+        )
+        self.membership = Membership(self.pool, self._monitor, fleet_config)
+        self._active, self._pairs = ActiveSamples(), PrefillDecode(self.pool, dispatcher)
         self._delegation: Delegation | None = None
-        self.updates = Updates(self.pool, self._underway, blueprint.patience, dispatcher.paused)
+        self.updates = Updates(self.pool, self._active, fleet_config.timeouts, dispatcher.paused)
         self._turns: dict[int, _Turn] = {}
         self._halted: str | None = None
         # All ids have one length, since SGLang aborts by prefix.
@@ -73,9 +77,9 @@ class Fleet:
         return len(self.pool.members)
 
     @property
-    def blueprint(self) -> Blueprint:
+    def fleet_config(self) -> FleetConfig:
         """Of the pool as it is now."""
-        return dataclasses.replace(self._blueprint, urls=self.roster.urls, listed=self.roster.listed)
+        return dataclasses.replace(self._fleet_config, urls=self.membership.urls, listed=self.membership.listed)
 
     @property
     def has_waiting(self) -> bool:
@@ -83,19 +87,19 @@ class Fleet:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._turns or self._underway or self.pool.asleep or self.pool.changing.locked())
+        return not (self._turns or self._active or self.pool.asleep or self.pool.changing.locked())
 
-    async def start(self, legacy: Legacy | None = None) -> None:
+    async def start(self, snapshot: FleetSnapshot | None = None) -> None:
         """With a legacy, it takes the place of a fleet in another process. `close` must follow, even if it fails."""
-        await (legacy.pass_to(self.pool) if legacy else self.pool.start())
-        self._care.start()
-        self.roster.start()
-        if llmd := self._blueprint.llmd:
-            self._delegation = Delegation(llmd, self.pool, self._blueprint.options.get("api_key"))
-            await self._delegation.start(self._care)
+        await (snapshot.pass_to(self.pool) if snapshot else self.pool.start())
+        self._monitor.start()
+        self.membership.start()
+        if llmd := self._fleet_config.llmd:
+            self._delegation = Delegation(llmd, self.pool, self._fleet_config.options.get("api_key"))
+            await self._delegation.start(self._monitor)
 
-    async def figures(self) -> Figures:
-        return Figures.of(self.pool, self._dispatcher.waiting)
+    async def figures(self) -> FleetStats:
+        return FleetStats.of(self.pool, self._dispatcher.waiting)
 
     async def history(self) -> list[dict[str, Any]]:
         """The timeline, and what the schedule has found each replica to be, which `plan` and `report` start from."""
@@ -107,11 +111,11 @@ class Fleet:
                 entries.append({"time": time.time(), "replica": replica.name, **facts})
         return entries
 
-    async def vet(self, sampling: Sampling) -> None:
-        await self.pool.vet(sampling)
+    async def check_sampling(self, sampling: Sampling) -> None:
+        await self.pool.check_sampling(sampling)
 
-    def forgive(self) -> None:
-        self.pool.forgive()
+    def reset_outage_timer(self) -> None:
+        self.pool.reset_outage_timer()
 
     async def flush(self) -> None:
         """Every order so far has arrived, as it has in one process."""
@@ -122,7 +126,7 @@ class Fleet:
             await asyncio.wait_for(self.pool.changing.acquire(), UPDATE_GRACE_S)
         if self._delegation:
             await self._delegation.close()
-        await self._care.close()
+        await self._monitor.close()
 
     def halt(self, reason: str) -> None:
         """End every order, now and from now on, with the tokens that it has."""
@@ -131,9 +135,9 @@ class Fleet:
         for replica in self.pool.outlets:
             replica.cut_all()
             replica.gate.set()
-        self._underway.end_drain()
+        self._active.end_drain()
 
-    async def peek(self, samples: Sequence[int]) -> dict[int, Reply]:
+    async def peek(self, samples: Sequence[int]) -> dict[int, TurnResult]:
         """The open turns of these samples, as far as they have come. They go on."""
         for replica in self.pool.outlets:
             replica.engine.poll()
@@ -145,9 +149,9 @@ class Fleet:
                     self._add_open(copy, turn.order, *turn.request)
         return found
 
-    async def generate(self, order: Order) -> Reply:
+    async def generate(self, order: TurnRequest) -> TurnResult:
         """It raises nothing but a cancellation: the reply says how the turn ended."""
-        reply = Reply()
+        reply = TurnResult()
         if order.begun is not None:
             reply = msgspec.structs.replace(order.begun, finish="halted", events=list(order.begun.events))
         self._turns[order.sample] = turn = _Turn(order, reply)
@@ -156,7 +160,7 @@ class Fleet:
         finally:
             del self._turns[order.sample]
 
-    async def _carry(self, turn: _Turn) -> Reply:
+    async def _carry(self, turn: _Turn) -> TurnResult:
         order, reply = turn.order, turn.reply
         avoid, failures, sampling = None, 0, order.sampling
         # A new request would not count earlier tokens for these, or would route them again.
@@ -165,9 +169,9 @@ class Fleet:
         )
         prompt = keyed(order.prompt, order.images)
         while len(reply) < order.max_tokens:
-            while self._underway.must_wait(order.sample):
+            while self._active.must_wait(order.sample):
                 self._dispatcher.close(order.sample, False)  # a sample that has begun may need its place
-                await self._underway.drained()
+                await self._active.drained()
             before, queued, turn.cached_tokens = len(reply), time.time(), None
             sizes = len(order.response) + before, order.budget - before
             ticket = Ticket(
@@ -231,19 +235,19 @@ class Fleet:
 
     def close_sample(self, sample: int, complete: bool) -> None:
         """It will give no more orders."""
-        self._underway.remove(sample)
+        self._active.remove(sample)
         self._dispatcher.close(sample, complete)
 
     async def _stint(self, replica: Replica, ticket: Ticket, turn: _Turn, queued: float) -> RollyardError | None:
         """One ticket's requests: one, and one more after each update that interrupts it. Returns what broke it off."""
         order, reply, before = turn.order, turn.reply, len(turn.reply)
         while True:
-            leg = Leg(next(self._ids), Output(), asyncio.timeout(None), len(reply) - before)
+            leg = InflightRequest(next(self._ids), Output(), asyncio.timeout(None), len(reply) - before)
             leg.anonymous = replica is self.pool.front
             if not turn.route:
                 self._dispatcher.watch(ticket, replica, leg)
             admitted = await self.pool.admit(replica)
-            if not admitted or leg.recalled or self._halted or self._underway.must_wait(order.sample):
+            if not admitted or leg.recalled or self._halted or self._active.must_wait(order.sample):
                 return None
             fault = await self._request(replica, ticket, turn, leg, queued)
             if fault or leg.recalled or not leg.interrupted or reply.finish != "halted":
@@ -253,7 +257,7 @@ class Fleet:
             queued = time.time()
 
     async def _request(
-        self, replica: Replica, ticket: Ticket, turn: _Turn, leg: Leg, queued: float
+        self, replica: Replica, ticket: Ticket, turn: _Turn, leg: InflightRequest, queued: float
     ) -> RollyardError | None:
         """Add one request's tokens to the reply. Returns what broke it off, unless we did."""
         order, reply, out, versions = turn.order, turn.reply, leg.out, self.pool.versions
@@ -261,8 +265,8 @@ class Fleet:
         if len(reply):
             response = np.concatenate([response, np.frombuffer(reply.tokens, np.int32)])
         left, context = order.max_tokens - len(reply), len(order.prompt) + len(response)
-        first = order.sample not in self._underway
-        salt = self._underway.salt(order.sample, replica.release.salt if replica.release else None)
+        first = order.sample not in self._active
+        salt = self._active.salt(order.sample, replica.release.salt if replica.release else None)
         request = Request(leg.id, order.prompt, order.sampling, left, order.sample_seed, response, salt, order.images)
         leg.marks.append(versions.mark(replica.release, replica.weights))
         event = Event("request", replica.name, queued, time.time(), 0.0, context, 0, None, "saved")
@@ -279,12 +283,12 @@ class Fleet:
         elif out.versions and out.tokens and not versions.managed:
             replica.weights = out.versions[-1][1]
         if first and len(reply) == had:
-            self._underway.remove(order.sample)
+            self._active.remove(order.sample)
         if not leg.earlier:
             turn.cached_tokens = out.cached_tokens
         ours = leg.recalled or leg.interrupted
         if fault and not (isinstance(fault, Elsewhere) or self._halted):
-            self.pool.blame(replica, fault)
+            self.pool.record_failure(replica, fault)
         elif fault is None and out.finish == "abort" and not ours:
             fault, replica.doubted = Failed("aborted the request"), True
         broken = "refused" if isinstance(fault, Refused) else "broken"
@@ -303,7 +307,9 @@ class Fleet:
         reply.finish = "stop" if out.finish == "stop" else "length"
         return None
 
-    async def _send(self, replica: Replica, ticket: Ticket, turn: _Turn, request: Request, leg: Leg) -> None:
+    async def _send(
+        self, replica: Replica, ticket: Ticket, turn: _Turn, request: Request, leg: InflightRequest
+    ) -> None:
         if request.images and not (replica.info and replica.info.takes_images):
             raise Refused(f"takes no images: {(replica.info or self.pool.info).images_remedy}")
         if (self.pool.prefillers or (replica.info and replica.info.needs_prefill)) and not leg.anonymous:
@@ -312,7 +318,7 @@ class Fleet:
         else:
             await replica.engine.generate(request, leg.out)
 
-    def _add_open(self, reply: Reply, order: Order, leg: Leg, event: Event) -> None:
+    def _add_open(self, reply: TurnResult, order: TurnRequest, leg: InflightRequest, event: Event) -> None:
         count = min(len(leg.out.tokens), order.max_tokens - len(reply))
         if order.sampling.routed_experts:  # they come only at a request's end, so one more request is needed
             count -= leg.out.finish == "stop" or len(reply) + count == order.max_tokens
@@ -323,7 +329,7 @@ class Fleet:
         else:
             reply.finish = "halted"
 
-    def _add(self, reply: Reply, leg: Leg, count: int) -> bool:
+    def _add(self, reply: TurnResult, leg: InflightRequest, count: int) -> bool:
         """The request's first tokens, unless they are from weights that the pool should not have had."""
         if leg.anonymous and self.pool.versions.managed and leg.out.tokens and not leg.out.versions:
             return False

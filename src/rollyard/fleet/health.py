@@ -2,8 +2,7 @@
 
 from enum import Enum, StrEnum, auto
 
-from rollyard.engines.base import Unanswered, Unreachable
-from rollyard.errors import RollyardError
+from rollyard.errors import RollyardError, Unanswered, Unreachable
 
 # Times the pool's usual time for the same work. The gap keeps a replica from changing state at each timing.
 SLOW_FROM, SLOW_UNTIL = 2.0, 1.5

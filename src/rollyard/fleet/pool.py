@@ -5,15 +5,16 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from rollyard.engines.base import Engine, Failed, Finding, Info, Load, Unavailable
-from rollyard.errors import RollyardError, SetupError
-from rollyard.fleet import checks, probes
+from rollyard.engines import probes
+from rollyard.engines.base import Engine, Finding, Info
+from rollyard.errors import Failed, RollyardError, SetupError, Unavailable
+from rollyard.fleet import checks
 from rollyard.fleet.health import Health, Sign, after, sign_of
-from rollyard.fleet.pulse import Patience, Pulse
 from rollyard.fleet.replica import Replica
+from rollyard.fleet.stalls import StallDetector, Timeouts
 from rollyard.fleet.timeline import Timeline
 from rollyard.fleet.versions import Versions
-from rollyard.types import Sampling
+from rollyard.types import Load, Sampling
 
 log = logging.getLogger("rollyard")
 FAILURES_TO_GO_DOWN = 3
@@ -24,9 +25,9 @@ class Pool:
     """Calls `changed` when a replica begins or ceases to take work."""
 
     def __init__(
-        self, engines: Sequence[Engine], patience: Patience, probe: bool, changed: Callable[[Replica], None]
+        self, engines: Sequence[Engine], timeouts: Timeouts, probe: bool, changed: Callable[[Replica], None]
     ) -> None:
-        self.patience, self.probe, self._changed = patience, probe, changed
+        self.timeouts, self.probe, self._changed = timeouts, probe, changed
         # By index. One that has left keeps its place until another joins.
         self.replicas = [self._new(index, engine) for index, engine in enumerate(engines)]
         self.front: Replica | None = None  # a gateway to them all
@@ -134,13 +135,13 @@ class Pool:
                 log.warning("%s %s; its samples go on elsewhere, or when it is back", replica.name, fault)
             self.mark(replica, sign, fault, **details)
 
-    def blame(self, replica: Replica, fault: RollyardError) -> None:
+    def record_failure(self, replica: Replica, fault: RollyardError) -> None:
         if isinstance(fault, Failed):
             replica.failures, replica.doubted = replica.failures + 1, True
         if isinstance(fault, Unavailable) or (isinstance(fault, Failed) and replica.failures >= FAILURES_TO_GO_DOWN):
             self.take_down(replica, sign_of(fault), str(fault))
 
-    def forgive(self) -> None:
+    def reset_outage_timer(self) -> None:
         """New work gets the whole wait, however long the pool has been gone."""
         self.dark_since = None
 
@@ -162,7 +163,7 @@ class Pool:
             await asyncio.shield(replica.check)
             unwatched = False
 
-    async def vet(self, sampling: Sampling) -> None:
+    async def check_sampling(self, sampling: Sampling) -> None:
         """Raise if some replica's logprobs would be wrong for this sampling."""
         if not (self.probe and checks.reshapes(sampling)):
             return
@@ -203,4 +204,4 @@ class Pool:
             replica.check = None
 
     def _new(self, index: int, engine: Engine) -> Replica:
-        return Replica(index, engine, Pulse(self.patience, time.monotonic()))
+        return Replica(index, engine, StallDetector(self.timeouts, time.monotonic()))

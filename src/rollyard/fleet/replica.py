@@ -5,17 +5,17 @@ import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
-from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Role, Unavailable
+from rollyard.engines.base import Engine, Info, Output
 from rollyard.engines.control import Control
-from rollyard.errors import RollyardError, SetupError, Stopped, describe
+from rollyard.errors import Failed, Refused, RollyardError, SetupError, Stopped, Unavailable, describe
 from rollyard.fleet.health import Health
-from rollyard.fleet.pulse import Pulse
+from rollyard.fleet.stalls import StallDetector
 from rollyard.fleet.versions import Mark, Release
-from rollyard.types import Event
+from rollyard.types import Event, Load, Role
 
 
 @dataclass(slots=True, eq=False)
-class Leg:
+class InflightRequest:
     """One request in flight."""
 
     id: str
@@ -53,7 +53,7 @@ class Counts:
 
 
 class Replica:
-    def __init__(self, index: int, engine: Engine, pulse: Pulse) -> None:
+    def __init__(self, index: int, engine: Engine, pulse: StallDetector) -> None:
         self.index, self.engine, self.pulse = index, engine, pulse
         self.info: Info | None = None
         self.health = Health.STARTING
@@ -74,7 +74,7 @@ class Replica:
         self.load = Load()
         self.failures = 0  # requests that failed since one last got through
         self.outages = 0  # times that it went down since then
-        self.legs: set[Leg] = set()
+        self.legs: set[InflightRequest] = set()
         self.tokens, self.counts = 0, Counts()
         self._tokens = self._moved = 0
 
@@ -112,7 +112,7 @@ class Replica:
             raise SetupError("cannot take new weights, as its back end has no `control`")
         return self.engine.control
 
-    async def run(self, leg: Leg, work: Awaitable[None]) -> RollyardError | None:
+    async def run(self, leg: InflightRequest, work: Awaitable[None]) -> RollyardError | None:
         """Returns what broke the request off, unless we did."""
         self.attend(leg)
         out = leg.out
@@ -132,14 +132,14 @@ class Replica:
             self.count(leg)
         return None if out.finish else Failed("ended the request without saying why")
 
-    def attend(self, leg: Leg) -> None:
+    def attend(self, leg: InflightRequest) -> None:
         """From now on the request is this replica's to answer."""
         if not self.is_expected_to_answer:
             self.listen(time.monotonic())
             self.pulse.idle(time.monotonic())
         leg.waits = False
 
-    def count(self, leg: Leg) -> None:
+    def count(self, leg: InflightRequest) -> None:
         if new := len(leg.out.tokens) - leg.counted:
             leg.counted += new
             self.tokens += new

@@ -10,47 +10,29 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
-from rollyard.engines.base import Refused
-from rollyard.engines.control import Bucket, Receiver, Rendezvous, Traits
-from rollyard.errors import InputError, RollyardError, SetupError, describe
-from rollyard.fleet import probes, refit
+from rollyard.engines import probes
+from rollyard.engines.control import (
+    Bucket,
+    Receiver,
+    ReceiverTraits,
+    Rendezvous,
+    UpdateMode,
+    UpdateOutcome,
+    UpdatePlan,
+    UpdateTarget,
+)
+from rollyard.errors import InputError, Refused, RollyardError, SetupError, describe
+from rollyard.fleet import reload
+from rollyard.fleet.active import ActiveSamples
 from rollyard.fleet.health import Sign
 from rollyard.fleet.pool import Pool
-from rollyard.fleet.pulse import Patience
-from rollyard.fleet.replica import Leg, Replica
-from rollyard.fleet.underway import Underway
+from rollyard.fleet.replica import InflightRequest, Replica
+from rollyard.fleet.stalls import Timeouts
 from rollyard.fleet.versions import Release
 
 log = logging.getLogger("rollyard")
-Mode = Literal["keep", "recompute", "drain"]
 LAGGARD = 4  # a replica may take this many times as long as the slowest that has succeeded
-
-
-class Target(NamedTuple):
-    replica: int
-    name: str
-    starts: int  # changes whenever it may have restarted
-    traits: Traits
-
-
-class Survey(NamedTuple):
-    version: int
-    models: tuple[str, ...]
-    folder: str | None  # of the current weights
-    targets: list[Target]
-
-    @property
-    def copies_ties(self) -> bool:
-        return any(target.traits.copies_ties for target in self.targets)
-
-
-class Outcome(NamedTuple):
-    version: int
-    paused_s: dict[str, float]
-    missed: dict[str, str]
-    by_changes: bool  # whether no replica read more than those
 
 
 @dataclass(slots=True)
@@ -68,29 +50,31 @@ class _Round:
 class Updates:
     """One call at a time. An update is `load`, or `begin`, any number of `deliver`, and `end`."""
 
-    def __init__(self, pool: Pool, underway: Underway, patience: Patience, paused: Callable[[Replica], None]) -> None:
-        self._pool, self._underway, self._patience, self._paused = pool, underway, patience, paused
+    def __init__(
+        self, pool: Pool, active: ActiveSamples, timeouts: Timeouts, paused: Callable[[Replica], None]
+    ) -> None:
+        self._pool, self._active, self._timeouts, self._paused = pool, active, timeouts, paused
         self._round: _Round | None = None
         self._turn = asyncio.Lock()
         self._discarded = self._wake_due = False
 
-    async def survey(self) -> Survey:
+    async def survey(self) -> UpdatePlan:
         """The replicas that an update would reach now. It waits for one, as a sample would."""
-        pool, limit = self._pool, time.monotonic() + self._patience.pool_s
+        pool, limit = self._pool, time.monotonic() + self._timeouts.pool_s
         async with pool.changing:  # one whose caller was interrupted may still be going on
             pass
         while True:
-            found: dict[Replica, Traits] = {}
+            found: dict[Replica, ReceiverTraits] = {}
 
-            async def ask(replica: Replica, found: dict[Replica, Traits] = found) -> None:
-                found[replica] = await c.traits() if isinstance(c := replica.control, Receiver) else Traits()
+            async def ask(replica: Replica, found: dict[Replica, ReceiverTraits] = found) -> None:
+                found[replica] = await c.traits() if isinstance(c := replica.control, Receiver) else ReceiverTraits()
 
             faults = await self._each([replica for replica in pool.replicas if replica.up or replica.behind], ask)
             if unfit := [f"{r.name} {fault}" for r, fault in faults.items() if isinstance(fault, SetupError)]:
                 raise SetupError("\n".join(unfit))
             if found:
-                targets = [Target(r.index, r.name, r.starts, found[r]) for r in pool.replicas if r in found]
-                return Survey(pool.versions.version, pool.info.models, pool.versions.current.folder, targets)
+                targets = [UpdateTarget(r.index, r.name, r.starts, found[r]) for r in pool.replicas if r in found]
+                return UpdatePlan(pool.versions.version, pool.info.models, pool.versions.current.folder, targets)
             if time.monotonic() > limit:
                 reasons = (f"{r.name} {faults.get(r) or r.fault}" for r in pool.members[:4])
                 raise RollyardError(f"no replica can take the weights: {'; '.join(reasons)}")
@@ -103,7 +87,7 @@ class Updates:
                 replica.release = release if replica.up else None
         return self._pool.versions.version
 
-    async def load(self, version: int, mode: Mode, folder: str, changes: str | None = None) -> Outcome:
+    async def load(self, version: int, mode: UpdateMode, folder: str, changes: str | None = None) -> UpdateOutcome:
         """Each replica goes on as soon as it has the weights itself."""
         round, base = await self._open(Release.new(version, folder), mode), self._pool.versions.current
 
@@ -137,7 +121,7 @@ class Updates:
         if faults := await self._each(replicas, lambda replica: _receiver(replica).join(group, ranks[replica.index])):
             raise SetupError(f"the group for a broadcast was not formed: {_listed(faults)}")
 
-    async def begin(self, version: int, mode: Mode, replicas: Sequence[int], broadcast: bool) -> list[int]:
+    async def begin(self, version: int, mode: UpdateMode, replicas: Sequence[int], broadcast: bool) -> list[int]:
         """Returns those of the replicas that are paused and wait for tensors. `end` must follow."""
         async with self._turn:
             self._round = await self._open(Release.new(version, None), mode)
@@ -161,7 +145,7 @@ class Updates:
             assert self._round
             return await self._step(self._round, lambda replica: _receiver(replica).receive(buckets[replica.index]))
 
-    async def end(self, fault: str | None = None) -> Outcome:
+    async def end(self, fault: str | None = None) -> UpdateOutcome:
         """With a `fault`, the sender has given up."""
         async with self._turn:  # a sender that was interrupted has not waited for its last call
             round, self._round = self._round, None
@@ -180,7 +164,7 @@ class Updates:
         pool = self._pool
 
         async def sleep(replica: Replica) -> None:
-            await refit.interrupt(replica)
+            await reload.interrupt(replica)
             if not replica.asleep:
                 replica.asleep = True
                 await replica.control.sleep(discard)
@@ -200,28 +184,28 @@ class Updates:
             self._wake_due = True
             return False
         async with pool.changing:
-            faults = await self._each([r for r in pool.replicas if r.up and pool.asleep], refit.resume)
+            faults = await self._each([r for r in pool.replicas if r.up and pool.asleep], reload.resume)
             for replica, fault in faults.items():
                 pool.take_down(replica, Sign.ERRS, f"did not wake: it {fault}")
                 replica.tainted = True
             pool.asleep = self._wake_due = False
-            pool.forgive()
+            pool.reset_outage_timer()
             for replica in pool.replicas:
                 self._open_gate(replica)
             self._open_front()
         return True
 
-    async def _open(self, release: Release, mode: Mode) -> _Round:
+    async def _open(self, release: Release, mode: UpdateMode) -> _Round:
         pool = self._pool
         try:
             if mode == "drain" and not pool.asleep:
-                await self._underway.drain()
+                await self._active.drain()
             await pool.changing.acquire()
         finally:
-            self._underway.end_drain()
+            self._active.end_drain()
         flush = mode != "keep" or pool.asleep
         if flush:
-            self._underway.forget_caches()
+            self._active.forget_caches()
         return _Round(release, flush, await self._close_gates())
 
     async def _close_gates(self) -> list[Replica]:
@@ -231,7 +215,7 @@ class Updates:
             self._paused(replica)
         if front := self._pool.front:  # nobody knows where its requests are, so none can be frozen
             front.gate.clear()
-            await refit.interrupt(front)
+            await reload.interrupt(front)
         return members
 
     def _open_front(self) -> None:
@@ -247,11 +231,11 @@ class Updates:
     async def _pause(self, round: _Round, replica: Replica) -> None:
         control = replica.control
 
-        def stays(leg: Leg) -> bool:
+        def stays(leg: InflightRequest) -> bool:
             distinct = all(mark.label != round.release.label for mark in leg.marks)
             return not round.flush and distinct and control.can_freeze(leg.out)
 
-        await refit.interrupt(replica, stays)
+        await reload.interrupt(replica, stays)
         if replica.tainted:
             round.touched.add(replica)
         await control.pause(round.flush or replica.tainted)
@@ -260,11 +244,11 @@ class Updates:
 
     async def _commit(self, round: _Round, replica: Replica) -> None:
         pool = self._pool
-        refit.adopt(replica, round.release)
+        reload.adopt(replica, round.release)
         pool.versions.publish(round.release)
         replica.tainted = False
         if not pool.asleep:
-            await refit.resume(replica)
+            await reload.resume(replica)
         round.paused_s[replica.name] = time.monotonic() - round.began
         replica.counts.paused_s += round.paused_s[replica.name]
         pool.timeline.note(replica, "update", version=round.release.version, seconds=round.paused_s[replica.name])
@@ -272,7 +256,7 @@ class Updates:
             pool.set_up(replica)
         self._open_gate(replica)
 
-    async def _close(self, round: _Round) -> Outcome:
+    async def _close(self, round: _Round) -> UpdateOutcome:
         pool = self._pool
         done = pool.versions.current is round.release
         try:
@@ -280,7 +264,7 @@ class Updates:
             restored = [] if done or pool.asleep else await self._restore(round, failed)
             for replica in failed:
                 if replica not in restored and (done or not pool.asleep or replica in round.touched):
-                    refit.hang_up(replica)
+                    reload.hang_up(replica)
                     why = f"missed an update: it {round.faults.get(replica, 'was not reached')}"
                     pool.take_down(replica, Sign.LACKS_WEIGHTS, why)
                     pool.mark(replica, Sign.LACKS_WEIGHTS)
@@ -295,11 +279,11 @@ class Updates:
             faults = round.faults or {replica: RollyardError(replica.fault) for replica in pool.members}
             raise kind(f"no replica took the weights, and {after}: {_listed(faults)}")
         self._discarded = False
-        pool.forgive()
+        pool.reset_outage_timer()
         if self._wake_due:
             await self.wake()
         missed = {replica.name: replica.fault for replica in pool.members if replica.name not in round.paused_s}
-        return Outcome(round.release.version, round.paused_s, missed, round.by_changes)
+        return UpdateOutcome(round.release.version, round.paused_s, missed, round.by_changes)
 
     async def _restore(self, round: _Round, failed: list[Replica]) -> list[Replica]:
         """After a load that failed, an engine may hold anything, so it loads the earlier folder again."""
@@ -307,18 +291,18 @@ class Updates:
 
         async def restore(replica: Replica) -> None:
             if replica in round.touched:
-                refit.hang_up(replica)
+                reload.hang_up(replica)
                 replica.tainted = True
-                if not (lack := await refit.catch_up(replica, current, self._patience.first_s)):
+                if not (lack := await reload.catch_up(replica, current, self._timeouts.first_s)):
                     return
                 if not _holds_no_weights(round.release):
                     raise RollyardError(lack)
-                await refit.resume(replica)
-                if await probes.answers(replica.engine, self._patience.least_s) is False:
+                await reload.resume(replica)
+                if await probes.answers(replica.engine, self._timeouts.least_s) is False:
                     raise RollyardError(lack)
                 return
             try:
-                await refit.resume(replica)
+                await reload.resume(replica)
             except Refused:  # as its pause was
                 return
 
@@ -334,7 +318,7 @@ class Updates:
         self, replicas: Sequence[Replica], work: Callable[[Replica], Awaitable[None]]
     ) -> dict[Replica, RollyardError]:
         """Side by side. Returns what went wrong. One that hangs holds the others up only as a stall would."""
-        began, limit_s, slowest_s = time.monotonic(), self._patience.first_s, 0.0
+        began, limit_s, slowest_s = time.monotonic(), self._timeouts.first_s, 0.0
         tasks = {asyncio.ensure_future(work(replica)): replica for replica in replicas}
         faults: dict[Replica, RollyardError] = {}
         try:
@@ -344,7 +328,7 @@ class Updates:
                     replica, error = tasks.pop(task), task.exception()
                     if error is None:
                         slowest_s = time.monotonic() - began
-                        limit_s = self._patience.least_s + LAGGARD * slowest_s
+                        limit_s = self._timeouts.least_s + LAGGARD * slowest_s
                     else:
                         known = isinstance(error, RollyardError)
                         faults[replica] = error if known else RollyardError(f"failed with {describe(error)}")  # type: ignore[assignment]

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from rollyard.engines.base import Unavailable
+from rollyard.errors import Unavailable
 from rollyard.llmd.protocol import (
     DESTINATION,
     OPTIONS,

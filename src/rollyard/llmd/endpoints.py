@@ -9,7 +9,7 @@ from typing import NamedTuple
 import yaml
 from yarl import URL
 
-from rollyard.engines.base import Role
+from rollyard.types import Role
 
 
 class Member(NamedTuple):

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from yarl import URL
 
-from rollyard.engines.base import Unavailable
-from rollyard.errors import SetupError, Stopped
+from rollyard.errors import SetupError, Stopped, Unavailable
 from rollyard.llmd.endpoints import Member, address_of, write_endpoints
 from rollyard.schedule.choice import Llmd
 

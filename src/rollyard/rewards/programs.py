@@ -35,11 +35,11 @@ class Judge:
     """Each case has a deadline. Code that runs out of time or memory is wrong; a sandbox that fails is an error."""
 
     def __init__(self, sandbox: str) -> None:
-        from rollyard.gate import Gate
+        from rollyard.process.limits import CallLimiter
         from rollyard.sandbox import Program, make_sandbox
 
         self._sandbox = make_sandbox(sandbox)
-        self._gate = Gate(self._sandbox.concurrency, None, Program("").seconds + self._sandbox.slack_s)
+        self._gate = CallLimiter(self._sandbox.concurrency, None, Program("").seconds + self._sandbox.slack_s)
 
     def check(self, answer: Any) -> None:
         cases(answer, "")

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollyard import rewards
 from rollyard.errors import InputError, describe, require
+from rollyard.process.usercode import load_function, pickled
 from rollyard.prompts.layout import Unusable
 from rollyard.rewards.processes import CannotMove, Processes
 from rollyard.rewards.programs import Judge
@@ -18,7 +19,6 @@ from rollyard.rewards.signatures import Candidate, Signature
 from rollyard.rewards.threads import Threads, is_self_contained
 from rollyard.rewards.values import Raised, RewardError, TimedOut, read_score
 from rollyard.types import Prompt, Sample
-from rollyard.usercode import load_function, pickled
 
 log = logging.getLogger("rollyard")
 Reward = str | Callable[..., Any]

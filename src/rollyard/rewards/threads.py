@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rollyard.errors import describe
+from rollyard.process.usercode import in_thread
 from rollyard.rewards.values import Raised, TimedOut
-from rollyard.usercode import in_thread
 
 THREADS = 16
 _CONSTANTS = (type(None), bool, int, float, str, bytes, re.Pattern, types.ModuleType, types.BuiltinFunctionType)

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from rollyard.errors import describe
-from rollyard.usercode import load_function
+from rollyard.process.usercode import load_function
 
 GRACE_S = 5.0
 

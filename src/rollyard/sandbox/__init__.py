@@ -1,10 +1,10 @@
 """Where a model's code runs."""
 
 from rollyard.errors import InputError
+from rollyard.process.http_client import is_url
 from rollyard.sandbox.base import Program, Run, Sandbox
 from rollyard.sandbox.fusion import Fusion
 from rollyard.sandbox.local import Local
-from rollyard.service import is_url
 
 __all__ = ["Program", "Run", "Sandbox", "make_sandbox"]
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from rollyard.process.http_client import Busy, ServiceClient
 from rollyard.sandbox.base import Limit, Program, Run, Sandbox
-from rollyard.service import Busy, Service
 
 COMPILE_S = 10.0
 
@@ -31,7 +31,7 @@ class Fusion(Sandbox):
     concurrency, slack_s = 16, COMPILE_S + 20.0
 
     def __init__(self, url: str) -> None:
-        self._service = Service(url, "/run_code")
+        self._service = ServiceClient(url, "/run_code")
 
     async def run(self, program: Program) -> Run:
         body = {"code": program.code, "language": program.language, "stdin": program.stdin}

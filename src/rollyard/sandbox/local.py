@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO
 
 from rollyard.errors import ServiceError, SetupError, describe
-from rollyard.sandbox import warden
+from rollyard.sandbox import init
 from rollyard.sandbox.base import Limit, Program, Run, Sandbox
 
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
@@ -110,10 +110,10 @@ class Local(Sandbox):
                     stdout, stderr, stopped = _watch(process, marshal.dumps(job), program, stop or threading.Event())
         except OSError as error:
             raise ServiceError(f"the sandbox did not start: {describe(error)}") from error
-        if not stdout.startswith(warden.READY):
+        if not stdout.startswith(init.READY):
             raise ServiceError(f"the sandbox did not start: {stderr.decode(errors='replace').strip()[-300:]}")
         for limit in ("processes", "memory"):
-            stopped = limit if process.returncode == warden.STOPPED[limit] else stopped
+            stopped = limit if process.returncode == init.STOPPED[limit] else stopped
         texts = (data[: program.output_bytes].decode(errors="replace") for data in (stdout[1:], stderr))
         return Run(next(texts), next(texts), None if stopped else process.returncode, stopped)
 
@@ -160,7 +160,7 @@ def _watch(
 
 @functools.cache
 def _warden_source() -> str:
-    return Path(warden.__file__).read_text()
+    return Path(init.__file__).read_text()
 
 
 def _bubblewrap(program: Program) -> list[str]:

@@ -7,9 +7,9 @@ from typing import get_args
 
 import numpy as np
 
-from rollyard.engines.base import Role
-from rollyard.schedule.ledger import ORDER, Claim, Group, Ledger
 from rollyard.schedule.policy import serves
+from rollyard.schedule.state import ORDER, GroupState, PoolState, SampleState
+from rollyard.types import Role
 
 # Chosen by sweeps in the simulator.
 # Agents need slack: a cache evicts by age, so it would take a paused episode's tokens before a finished one's.
@@ -28,11 +28,11 @@ class Queue:
     Among samples that came together that is the longest first. Nothing overtakes the head, so nothing starves.
     """
 
-    def __init__(self, ledger: Ledger, limited: bool, splitting: bool, longest_first: bool) -> None:
+    def __init__(self, ledger: PoolState, limited: bool, splitting: bool, longest_first: bool) -> None:
         self._ledger, self._limited, self._splitting = ledger, limited, splitting
         self._longest_first = longest_first
-        self._groups: dict[Group, None] = {}
-        self._heaps: dict[Role, list[tuple[float, int, Group]]] = {role: [] for role in get_args(Role)}
+        self._groups: dict[GroupState, None] = {}
+        self._heaps: dict[Role, list[tuple[float, int, GroupState]]] = {role: [] for role in get_args(Role)}
         self._order = itertools.count()
         self._able: dict[Role, np.ndarray] = {}
         self._blocked_at = -1  # the ledger's `openings` when the heads last found no room
@@ -43,7 +43,7 @@ class Queue:
         self._able.clear()
         self._blocked_at = -1
 
-    def add(self, claims: list[Claim]) -> None:
+    def add(self, claims: list[SampleState]) -> None:
         for claim in claims:
             claim.group.waiting.append(claim)
             self.work_s += claim.work_s
@@ -53,7 +53,7 @@ class Queue:
                 self.work_s += self._prompt_s(group)
             self._push(group)
 
-    def remove(self, claim: Claim) -> None:
+    def remove(self, claim: SampleState) -> None:
         if claim in claim.group.waiting:
             self._take(claim.group, [claim])
             self._blocked_at = -1
@@ -65,8 +65,8 @@ class Queue:
         for group in self._groups:
             self._push(group)
 
-    def admit(self) -> list[Claim]:
-        admitted: list[Claim] = []
+    def admit(self) -> list[SampleState]:
+        admitted: list[SampleState] = []
         if self._blocked_at == self._ledger.openings:
             return admitted
         self._blocked_at = self._ledger.openings
@@ -85,20 +85,20 @@ class Queue:
                     break
         return admitted
 
-    def _prompt_s(self, group: Group) -> float:
+    def _prompt_s(self, group: GroupState) -> float:
         return self._ledger.model.costs.prefill_s(group.stem_tokens, group.tokens)
 
-    def _rank(self, claim: Claim) -> float:
+    def _rank(self, claim: SampleState) -> float:
         return claim.due - claim.span_s * self._longest_first
 
-    def _push(self, group: Group) -> None:
+    def _push(self, group: GroupState) -> None:
         self._blocked_at = -1
         group.waiting.sort(key=self._rank)
         stages = {claim.ticket.stage: claim for claim in reversed(group.waiting) if claim.ticket}
         for stage, first in stages.items():
             heapq.heappush(self._heaps[stage], (self._rank(first), next(self._order), group))
 
-    def _take(self, group: Group, claims: list[Claim]) -> None:
+    def _take(self, group: GroupState, claims: list[SampleState]) -> None:
         taken = set(claims)
         group.waiting = [claim for claim in group.waiting if claim not in taken]
         self.work_s -= sum(claim.work_s for claim in claims)
@@ -106,7 +106,7 @@ class Queue:
             del self._groups[group]
             self.work_s = self.work_s - self._prompt_s(group) if self._groups else 0.0
 
-    def _place(self, group: Group, waiting: list[Claim], stage: Role) -> list[Claim]:
+    def _place(self, group: GroupState, waiting: list[SampleState], stage: Role) -> list[SampleState]:
         """Give a home to as many of these as should go together, if there is room."""
         ledger, first = self._ledger, waiting[0]
         avoid = first.ticket.avoid if first.ticket else None
@@ -142,8 +142,8 @@ class Queue:
 
     def _choose(
         self,
-        group: Group,
-        unit: list[Claim],
+        group: GroupState,
+        unit: list[SampleState],
         part: int,
         needs: list[float],
         able: np.ndarray,
@@ -181,7 +181,7 @@ class Queue:
                 choices.append((loss_s, end_s, replica))
         return min(choices)[2] if choices else None
 
-    def _parts(self, group: Group, sample_s: float, stage: Role) -> int:
+    def _parts(self, group: GroupState, sample_s: float, stage: Role) -> int:
         """Over how many replicas a group is spread: more than one if it outweighs a replica's share, or if its prompt
         costs next to nothing. Siblings are long or short together, so spreading them evens out what is not known."""
         if not self._splitting:
@@ -191,7 +191,7 @@ class Queue:
         return min(max(round((prompt_s + work_s) / share_s), int(CHEAP * work_s / prompt_s), 1), replicas)
 
 
-def park(ledger: Ledger) -> int:
+def park(ledger: PoolState) -> int:
     """Where the cache would overflow, take their places from the episodes that are cheapest to compute again.
 
     One that is running ends its turn first. A single turn is left to the engine, whose preemption does as well.
@@ -201,7 +201,7 @@ def park(ledger: Ledger) -> int:
         claims = ledger.replicas[replica].claims
         episodes = [claim for claim in claims if not claim.group.level.kind.single and not claim.recalled]
         worth = {claim: claim.span_s - claim.due + KEEP * costs.prefill_s(0, claim.tokens) for claim in episodes}
-        shared: dict[Group, float] = {}  # siblings go together, as only the last one frees their prompt
+        shared: dict[GroupState, float] = {}  # siblings go together, as only the last one frees their prompt
         for claim, value in worth.items():
             shared[claim.group] = shared.get(claim.group, 0) + value / claim.group.homes[replica]
         for claim in sorted(episodes, key=lambda c: (shared[c.group], worth[c])):
@@ -213,7 +213,7 @@ def park(ledger: Ledger) -> int:
     return parked
 
 
-def end_leases(ledger: Ledger, claims: list[Claim], now: float) -> None:
+def end_leases(ledger: PoolState, claims: list[SampleState], now: float) -> None:
     """A sample in a tool call keeps its place for about as long as it takes to prefill a whole cache. If all kept
     theirs for longer, the replica would idle for more time than it takes to compute them again."""
     costs = ledger.model.costs

@@ -8,10 +8,10 @@ from typing import Literal
 from yarl import URL
 
 from rollyard.errors import InputError, describe
+from rollyard.process.usercode import load_function
 from rollyard.schedule.planner import Planner
 from rollyard.schedule.policy import Policy
 from rollyard.schedule.simple import LeastInFlight, PrefixHash, RoundRobin, WholeGroups
-from rollyard.usercode import load_function
 
 POLICIES: dict[str, Callable[[], Policy]] = {
     "rollyard": Planner,

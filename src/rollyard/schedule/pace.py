@@ -3,14 +3,14 @@
 import numpy as np
 
 from rollyard.schedule.costs import Meter
-from rollyard.schedule.ledger import Claim, Ledger
+from rollyard.schedule.state import PoolState, SampleState
 
 TIMING_STEPS = 64  # tokens arrive in bursts, so a timing needs several of those
 CHUNK_TOKENS = 512  # no engine prefills less than this in a step
 STUCK_STEPS = 48
 
 
-def count(ledger: Ledger, claim: Claim) -> int:
+def count(ledger: PoolState, claim: SampleState) -> int:
     """Account for the tokens that the claim's request has made since the last call, and return their number."""
     ticket = claim.ticket
     assert ticket and ticket.replica is not None
@@ -38,7 +38,7 @@ def count(ledger: Ledger, claim: Claim) -> int:
     return new
 
 
-def measure(ledger: Ledger, claims: list[Claim], now: float, learn: bool, waiting: bool) -> None:
+def measure(ledger: PoolState, claims: list[SampleState], now: float, learn: bool, waiting: bool) -> None:
     size = len(ledger.replicas)
     # A request that ran through the whole interval made a token in each step. Others only give a lower bound.
     through, partly = [0] * size, [0] * size

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollyard.engines.base import Load, Role
-from rollyard.schedule import admission, moves, pace
+from rollyard.schedule import admission, migration, pace
 from rollyard.schedule.admission import Queue
 from rollyard.schedule.costs import Costs
-from rollyard.schedule.ledger import Claim, Group, Ledger
 from rollyard.schedule.lengths import Lengths
 from rollyard.schedule.policy import Policy, Ticket, serves
 from rollyard.schedule.prefixes import Prefixes
+from rollyard.schedule.state import GroupState, PoolState, SampleState
+from rollyard.types import Load, Role
 
 PATIENCE_S = 600.0  # a sample without a deadline is treated as due this long after it came, so none waits for ever
 MISSED_TOKENS = 300  # more than any engine's block
@@ -43,12 +43,12 @@ class Mechanisms:
 class Planner(Policy):
     def __init__(self, mechanisms: Mechanisms | None = None) -> None:
         self._use = use = mechanisms or Mechanisms()
-        self.ledger = Ledger()
+        self.ledger = PoolState()
         self._lengths, self._prefixes = Lengths(), Prefixes()
         self._queue = Queue(self.ledger, use.admission, use.splitting, use.longest_first)
-        self._claims: dict[Hashable, Claim] = {}
-        self._groups: dict[tuple[int, object], Group] = {}
-        self._new: list[Claim] = []
+        self._claims: dict[Hashable, SampleState] = {}
+        self._groups: dict[tuple[int, object], GroupState] = {}
+        self._new: list[SampleState] = []
         self.moves = self.parked = 0
 
     def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
@@ -84,7 +84,7 @@ class Planner(Policy):
             self.close(ticket.sample, complete=True)
             seen_on, claim = claim.cached_on, None
         if claim is None:
-            claim = self._claims[ticket.sample] = Claim(self._group(ticket), now + PATIENCE_S)
+            claim = self._claims[ticket.sample] = SampleState(self._group(ticket), now + PATIENCE_S)
             claim.group.samples += 1
             claim.group.seen_on = seen_on
         elif claim.turn_tokens and not claim.recalled and ticket.avoid is None:
@@ -171,7 +171,7 @@ class Planner(Policy):
         admission.end_leases(ledger, claims, now)
         self._queue.reorder()
         recalled = []
-        for claim in moves.rebalance(ledger, self._queue.work_s, self.review_s or 0) if use.moves else ():
+        for claim in migration.rebalance(ledger, self._queue.work_s, self.review_s or 0) if use.moves else ():
             self.moves += 1
             if (ticket := claim.ticket) and ticket.replica is not None and not claim.recalled:
                 claim.recalled = True
@@ -186,15 +186,15 @@ class Planner(Policy):
         costs = Costs(*(cost * float(ledger.model.slowness[replica]) for cost in ledger.model.costs))
         return costs, int(ledger.limit[replica]) if math.isfinite(ledger.limit[replica]) else None
 
-    def _group(self, ticket: Ticket) -> Group:
+    def _group(self, ticket: Ticket) -> GroupState:
         kind = self._lengths.kind(ticket.response_tokens + ticket.budget, ticket.last)
         if (ticket.group, kind) not in self._groups:
             blocks = self._prefixes.note(ticket.group, ticket.prompt)
             level = self._lengths.level(ticket.group, kind)
-            self._groups[ticket.group, kind] = Group(ticket.group, len(ticket.prompt), blocks, level)
+            self._groups[ticket.group, kind] = GroupState(ticket.group, len(ticket.prompt), blocks, level)
         return self._groups[ticket.group, kind]
 
-    def _find_stem(self, group: Group) -> None:
+    def _find_stem(self, group: GroupState) -> None:
         if group.blocks:
             stem, group.prompt = self._prefixes.split(group.blocks, group.tokens)
             group.blocks = []
@@ -204,7 +204,7 @@ class Planner(Policy):
                 if group.seen_on is not None:
                     stem.released[group.seen_on] = self.ledger.replicas[group.seen_on].churn
 
-    def _start(self, now: float, claim: Claim) -> Ticket:
+    def _start(self, now: float, claim: SampleState) -> Ticket:
         assert claim.ticket and claim.home is not None
         state = self.ledger.replicas[claim.home]
         claim.ticket.replica, claim.ticket.cached_tokens, claim.spare_steps = claim.home, claim.cached_tokens, None
@@ -215,7 +215,7 @@ class Planner(Policy):
         state.requests += 1
         return claim.ticket
 
-    def _refresh(self, claims: list[Claim]) -> None:
+    def _refresh(self, claims: list[SampleState]) -> None:
         """Forecast every claim again, and with that every replica."""
         ledger, groups = self.ledger, list(self._groups.values())
         for index, group in enumerate(groups):

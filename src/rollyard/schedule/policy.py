@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from rollyard.engines.base import Load, Role
-from rollyard.types import Tokens
+from rollyard.types import Load, Role, Tokens
 
 
 def serves(role: Role, stage: Role) -> bool:

@@ -5,8 +5,8 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Hashable
 
-from rollyard.engines.base import Role
 from rollyard.schedule.policy import Policy, Ticket, serves
+from rollyard.types import Role
 
 
 class Router(Policy):

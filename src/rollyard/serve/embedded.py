@@ -11,13 +11,13 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-import rollyard
-from rollyard.engines.base import Engine, Output, Refused
+from rollyard.engines.base import Engine, Output
 from rollyard.engines.control import Receiver
-from rollyard.engines.embedded_wire import Ask, News
+from rollyard.engines.embedded.wire import GenerateBody, GenerateChunk
 from rollyard.engines.registry import make_engines
 from rollyard.engines.wire import StreamError
-from rollyard.errors import RollyardError
+from rollyard.errors import Refused, RollyardError
+from rollyard.store.version import __version__
 
 FLUSH_S = 0.1
 BODY_BYTES = 1 << 28
@@ -59,7 +59,7 @@ class Routes:
     async def _page(self, request: web.Request) -> web.Response:
         engine, page = self._engine, request.match_info["page"]
         if page in ("health", "model_info"):
-            return _json({"rollyard": rollyard.__version__, "model_path": ""})
+            return _json({"rollyard": __version__, "model_path": ""})
         if page == "traits" and isinstance(engine.control, Receiver):
             return _json(await engine.control.traits())
         if page not in ("info", "load"):
@@ -78,14 +78,14 @@ class Routes:
         return _json({})
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        asked, out, sent = msgspec.json.decode(await request.read(), type=Ask).request(), Output(), 0
+        asked, out, sent = msgspec.json.decode(await request.read(), type=GenerateBody).request(), Output(), 0
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         work = asyncio.create_task(self._engine.generate(asked, out))
         try:
             await response.prepare(request)
             while True:
                 await asyncio.wait([work], timeout=FLUSH_S)
-                news, sent, over = News.of(out, sent), len(out.tokens), work.done()
+                news, sent, over = GenerateChunk.of(out, sent), len(out.tokens), work.done()
                 if over and (error := work.exception()):
                     news.error = StreamError(str(error), 400 if isinstance(error, Refused) else 500)
                 if news.tokens or over:

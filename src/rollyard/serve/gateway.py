@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from rollyard.episode import Stage
+from rollyard.api.base import ApiError
+from rollyard.api.server import ApiServer, Finish, Limits, Names, answer
+from rollyard.engines.control import UpdateMode
+from rollyard.episode import EpisodeContext
 from rollyard.episode.conversation import Conversation
 from rollyard.errors import InputError
-from rollyard.fleet.roster import DRAIN_S
-from rollyard.fleet.updates import Mode
-from rollyard.report.exporter import page
-from rollyard.serve.dialect import Denied
-from rollyard.serve.front import Finish, Front, Limits, Names, answer
-from rollyard.serve.register import Register
-from rollyard.yard import AsyncYard
+from rollyard.fleet.membership import DRAIN_S
+from rollyard.metrics.prometheus import page
+from rollyard.serve.episode_store import EpisodeStore
+from rollyard.yard.async_yard import AsyncYard
 
 KEY, ADMIN_KEY = "ROLLYARD_SERVE_KEY", "ROLLYARD_SERVE_ADMIN_KEY"
 
@@ -40,7 +40,7 @@ class Keys(NamedTuple):
 
 class _Weights(msgspec.Struct, forbid_unknown_fields=True):
     folder: str
-    mode: Mode = "keep"
+    mode: UpdateMode = "keep"
     version: int | None = None
 
 
@@ -69,8 +69,10 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"nothing can listen on {host}:{port}: {error}") from error
 
 
-class Gateway(Front):
-    def __init__(self, yard: AsyncYard, stage: Stage, register: Register, keys: Keys, limits: Limits) -> None:
+class Gateway(ApiServer):
+    def __init__(
+        self, yard: AsyncYard, stage: EpisodeContext, register: EpisodeStore, keys: Keys, limits: Limits
+    ) -> None:
         super().__init__(stage, limits)
         self._yard, self._register, self._keys = yard, register, keys
         self.stopping = False
@@ -82,7 +84,7 @@ class Gateway(Front):
     def _admit(self, request: web.BaseRequest, names: Names) -> None:
         admin = request.path.startswith("/admin/")
         if admin and not self._keys.admin:
-            raise Denied(403, f"the routes for the pool are closed: start the gateway with {ADMIN_KEY} set")
+            raise ApiError(403, f"the routes for the pool are closed: start the gateway with {ADMIN_KEY} set")
         if request.path == "/health":
             return
         if key := self._keys.admin if admin else self._keys.agents:
@@ -93,22 +95,24 @@ class Gateway(Front):
             if not any(
                 hmac.compare_digest(each.encode(errors="replace"), key.encode(errors="replace")) for each in offered
             ):
-                raise Denied(
+                raise ApiError(
                     401, f"the key is missing or wrong: send that of {ADMIN_KEY if admin else KEY}", "invalid_api_key"
                 )
         elif "Origin" in request.headers or not is_loopback(request.url.host):  # as a web page's request would be
-            raise Denied(403, f"without a key, only programs that call it by a loopback address are served: set {KEY}")
+            raise ApiError(
+                403, f"without a key, only programs that call it by a loopback address are served: set {KEY}"
+            )
 
     def _talk(self, names: Names) -> contextlib.AbstractAsyncContextManager[Conversation]:
         if self.stopping:
-            raise Denied(503, "the gateway is stopping")
+            raise ApiError(503, "the gateway is stopping")
         return self._register.talk(names)
 
     async def _finish(self, episode: str, finish: Finish) -> dict[str, Any]:
         return await self._register.finish(episode, finish)
 
     def _answered(self, route: str, status: int) -> None:
-        self._yard._grounds.tally.answers[route, status] += 1
+        self._yard._runtime.counters.answers[route, status] += 1
 
     async def _other(self, request: web.BaseRequest) -> web.StreamResponse:
         yard, route = self._yard, (request.method, request.path)
@@ -120,7 +124,7 @@ class Gateway(Front):
             serving = not self.stopping and {"healthy", "slow"} & {*(await yard.health()).values()}
             return answer({"version": yard.version}, 200 if serving else 503)
         if route == ("GET", "/metrics"):
-            return await page(yard._grounds.figures)
+            return await page(yard._runtime.figures)
         if route == ("POST", "/admin/weights"):
             weights = await read(_Weights)
             return answer(await yard.update_weights(weights.folder, mode=weights.mode, version=weights.version))

@@ -15,7 +15,7 @@ from rollyard.llmd.endpoints import address_of
 from rollyard.llmd.protocol import DESTINATION, OPTIONS, SERVICE, chunks, grpc, messages, read_headers
 from rollyard.schedule import Ticket
 from rollyard.seeds import digest
-from rollyard.serve.requests import Lineage, Usage, read_request
+from rollyard.serve.requests import PrefixIndex, Usage, read_request
 
 LARGEST_BODY = 256 << 20
 COMING_PER_REPLICA = 16
@@ -37,7 +37,7 @@ class Picker:
             raise InputError("the picker takes llm-d's place, so its scheduler cannot be llm-d")
         self._broker, self._pool_wait_s = broker, pool_wait_s
         self._addresses: dict[Seat, str] = {}
-        self._lineage, self._open, self._turns = Lineage(), 0, itertools.count()
+        self._lineage, self._open, self._turns = PrefixIndex(), 0, itertools.count()
         self._server: Any = None
         self._watching: asyncio.Task[None] | None = None
 

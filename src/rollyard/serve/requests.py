@@ -49,7 +49,7 @@ class Usage:
             self.counts |= {name: int(count) for name, count in _COUNTS.findall(data)}
 
 
-class Lineage:
+class PrefixIndex:
     """Where the context went that a new one goes on from, as an agent's next turn does."""
 
     def __init__(self) -> None:

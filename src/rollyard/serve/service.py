@@ -10,20 +10,20 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import rollyard
-from rollyard.call import Call
+from rollyard.api.server import Limits
 from rollyard.errors import InputError, Stopped
-from rollyard.filerun import Mode, describe_pool, earlier_settings, prepare_output
 from rollyard.fleet import Fleet
-from rollyard.grounds import allow_sockets
-from rollyard.report.progress import Progress
-from rollyard.report.summary import Summary
-from rollyard.serve.front import Limits
+from rollyard.metrics.progress import Progress
+from rollyard.metrics.summary import Summary
+from rollyard.rollout.config import RolloutConfig
+from rollyard.serve.episode_store import EpisodeStore
 from rollyard.serve.gateway import Gateway, Keys
-from rollyard.serve.register import Register
 from rollyard.store import output
 from rollyard.store.journal import Journal
-from rollyard.yard import AsyncYard
+from rollyard.store.version import __version__
+from rollyard.yard.async_yard import AsyncYard
+from rollyard.yard.file_run import Mode, describe_pool, earlier_settings, prepare_output
+from rollyard.yard.runtime import allow_sockets
 
 GRACE_S = 20.0  # for running requests; Kubernetes kills a pod 30 s after SIGTERM
 TIMELINE_S = 60.0
@@ -33,7 +33,7 @@ TIMELINE_S = 60.0
 class Service:
     out: Path
     mode: Mode
-    call: Call
+    call: RolloutConfig
     keys: Keys
     limits: Limits
     episodes: int
@@ -48,14 +48,14 @@ class Service:
         try:
             if (earlier := earlier_settings(self.out, self.mode, journal)) and not earlier.get("gateway"):
                 raise InputError(f"{self.out} is from `rollyard run`, not from a gateway: choose another --out")
-            async with yard, yard._grounds.rig(self.call) as rig:
-                stage, fleet = rig.troupe.stage, yard._grounds.fleet
+            async with yard, yard._runtime.rig(self.call) as rig:
+                stage, fleet = rig.runner.stage, yard._runtime.fleet
                 assert isinstance(fleet, Fleet)
                 if stage.chat is None:
                     raise InputError("the gateway needs a tokenizer: pass a --model that has one")
                 self._begin(journal, yard, fleet, earlier)
                 allow_sockets(min(self.limits.requests, 1 << 18) + rig.concurrency)
-                register = Register(stage, self.call.sampling, journal, self.episodes, yard._grounds.tally)
+                register = EpisodeStore(stage, self.call.sampling, journal, self.episodes, yard._runtime.counters)
                 await self._serve(
                     Gateway(yard, stage, register, self.keys, self.limits), listener, ready, stop, journal
                 )
@@ -75,7 +75,7 @@ class Service:
         about: dict[str, Any] = (
             output.read_about(self.out) if closed else {"started": time.time(), "settings": settings}
         )
-        header = {"rollyard": rollyard.__version__, "started": about["started"], "settings": about["settings"]}
+        header = {"rollyard": __version__, "started": about["started"], "settings": about["settings"]}
         if closed:
             samples = itertools.groupby(output.read_records(self.out), lambda record: (record.row, record.sample))
             journal.refill(header, (list(records) for _, records in samples), about["timeline"])
@@ -91,8 +91,8 @@ class Service:
         stop: asyncio.Event,
         journal: Journal,
     ) -> None:
-        grounds, register, noted = gateway._yard._grounds, gateway._register, 0.0
-        fleet = grounds.fleet
+        runtime, register, noted = gateway._yard._runtime, gateway._register, 0.0
+        fleet = runtime.fleet
         assert isinstance(fleet, Fleet)
         await gateway.start(listener)
         ready()
@@ -102,8 +102,8 @@ class Service:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(stop.wait(), min(0.5, self.expire_s / 2))
                     await register.expire(self.expire_s)
-                    grounds.tally.open_episodes = len(register.open)
-                    progress.update(journal.samples, None, await fleet.figures(), grounds.tally.samples["error"])
+                    runtime.counters.open_episodes = len(register.open)
+                    progress.update(journal.samples, None, await fleet.figures(), runtime.counters.samples["error"])
                     if time.time() - noted > TIMELINE_S:  # which a `kill -9` would otherwise lose
                         with contextlib.suppress(OSError):
                             journal.add_timeline(fleet.pool.timeline.events(since=noted))

@@ -18,9 +18,9 @@ import msgspec
 import numpy as np
 
 from rollyard.errors import InputError
-from rollyard.fleet import Reply
 from rollyard.store.output import sync_folder
 from rollyard.store.records import Record
+from rollyard.types import TurnResult
 
 FORMAT = 2
 _MAGIC = b"rollyard journal "
@@ -41,7 +41,7 @@ class Journal:
         self.timeline: list[dict[str, Any]] = []
         self.samples = 0
         self._done: dict[int, int] = {}  # for each row of earlier sittings, a bit for each finished sample
-        self._progress: dict[tuple[int, int], dict[int, Reply]] = {}
+        self._progress: dict[tuple[int, int], dict[int, TurnResult]] = {}
         self._index = array("q")  # row, sample and offset of each frame of samples
         self._end = 0
         try:
@@ -78,7 +78,7 @@ class Journal:
                     self._done[record.row] = self._done.get(record.row, 0) | 1 << record.sample
                     self._progress.pop((record.row, record.sample), None)
             elif kind == _PROGRESS:
-                row, sample, turns = msgspec.msgpack.decode(payload, type=tuple[int, int, dict[int, Reply]])
+                row, sample, turns = msgspec.msgpack.decode(payload, type=tuple[int, int, dict[int, TurnResult]])
                 self._progress[row, sample] = turns
             elif kind == _TIMELINE:
                 self.timeline += msgspec.msgpack.decode(payload)
@@ -98,7 +98,7 @@ class Journal:
     def is_done(self, row: int, sample: int) -> bool:
         return bool(self._done.get(row, 0) >> sample & 1)
 
-    def take_progress(self, row: int, sample: int) -> dict[int, Reply] | None:
+    def take_progress(self, row: int, sample: int) -> dict[int, TurnResult] | None:
         return self._progress.pop((row, sample), None) if self._progress else None
 
     def add(self, records: list[Record]) -> None:
@@ -107,7 +107,7 @@ class Journal:
         self._append(_SAMPLES, records)
         self._count(records, offset)
 
-    def add_progress(self, row: int, sample: int, turns: dict[int, Reply]) -> None:
+    def add_progress(self, row: int, sample: int, turns: dict[int, TurnResult]) -> None:
         self._append(_PROGRESS, (row, sample, turns))
 
     def add_timeline(self, entries: list[dict[str, Any]]) -> None:

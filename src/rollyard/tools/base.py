@@ -3,15 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollyard.chat.calls import Tag
 from rollyard.errors import InputError
-from rollyard.gate import check_limits
+from rollyard.process.limits import check_limits
 from rollyard.types import Schema, ToolCall
 
-if TYPE_CHECKING:
-    from rollyard.episode import Episode
+# A `rollyard.Episode`. That class is in a higher layer, so it cannot be imported here.
+Episode = Any
 
 
 class ToolError(Exception):
@@ -44,13 +44,13 @@ class Tool(ABC):
     async def open(self) -> None:  # noqa: B027
         """Before the first call. It may set `schemas`."""
 
-    async def begin(self, episode: "Episode") -> None:  # noqa: B027
+    async def begin(self, episode: Episode) -> None:  # noqa: B027
         """Before the first turn of each episode that is offered this tool."""
 
     @abstractmethod
-    async def call(self, call: ToolCall, episode: "Episode") -> ToolResult: ...
+    async def call(self, call: ToolCall, episode: Episode) -> ToolResult: ...
 
-    async def end(self, episode: "Episode", complete: bool) -> float | None:
+    async def end(self, episode: Episode, complete: bool) -> float | None:
         """After each `begin`, however that or the episode ended. It may give this tool's reward for the episode."""
         return None
 

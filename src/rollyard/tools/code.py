@@ -1,17 +1,14 @@
 """Runs the model's code, each time afresh."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollyard.chat.calls import Tag
-from rollyard.gate import check_positive
+from rollyard.process.limits import check_positive
+from rollyard.process.usercode import in_thread
 from rollyard.sandbox import Program, Sandbox, make_sandbox
 from rollyard.sandbox.base import fenced_code
-from rollyard.tools.base import Tool, ToolError, ToolResult, schema_for
+from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, schema_for
 from rollyard.types import ToolCall
-from rollyard.usercode import in_thread
-
-if TYPE_CHECKING:
-    from rollyard.episode import Episode
 
 
 class Code(Tool):
@@ -49,7 +46,7 @@ class Code(Tool):
     async def open(self) -> None:
         await in_thread(lambda: self._sandbox.check(self._language))
 
-    async def call(self, call: ToolCall, episode: "Episode") -> ToolResult:
+    async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
         code = call.arguments.get("code")
         if not isinstance(code, str) or not code.strip():
             raise ToolError("it needs the argument `code`, a string")

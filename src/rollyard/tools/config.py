@@ -10,14 +10,14 @@ from typing import Any
 import yaml
 
 from rollyard.errors import InputError, RollyardError, describe
-from rollyard.service import is_url
+from rollyard.process.http_client import is_url
+from rollyard.process.usercode import load_function
 from rollyard.tools import verl, verl_stand_in
 from rollyard.tools.base import Tool
 from rollyard.tools.code import Code
 from rollyard.tools.function import Function
 from rollyard.tools.mcp import Mcp
 from rollyard.tools.search import Search
-from rollyard.usercode import load_function
 
 _KINDS = ("function", "code", "search", "mcp", "class_name")
 _VARIABLE = re.compile(r"\$\{(?:oc\.)?env:(\w+)(?:,\s*([^}]*))?\}")

@@ -6,15 +6,12 @@ import json
 import sys
 import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollyard.errors import InputError, describe
-from rollyard.tools.base import Tool, ToolError, ToolResult
+from rollyard.process.usercode import in_thread
+from rollyard.tools.base import Episode, Tool, ToolError, ToolResult
 from rollyard.types import ToolCall
-from rollyard.usercode import in_thread
-
-if TYPE_CHECKING:
-    from rollyard.episode import Episode
 
 ASYNC_CONCURRENCY, THREADS = 4096, 256
 
@@ -61,7 +58,7 @@ class Function(Tool):
         defaults = {"concurrency": ASYNC_CONCURRENCY if self._is_async else THREADS}
         super().__init__([{"name": name, "description": description, "parameters": schema}], **(defaults | limits))
 
-    async def call(self, call: ToolCall, episode: "Episode") -> ToolResult:
+    async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
         try:
             checked = self._model.model_validate(call.arguments)
         except sys.modules["pydantic"].ValidationError as error:

@@ -7,15 +7,12 @@ import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollyard.errors import InputError, ServiceError, SetupError, describe, require
-from rollyard.service import is_url, shown
-from rollyard.tools.base import Tool, ToolError, ToolResult, full_schema
+from rollyard.process.http_client import is_url, shown
+from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, full_schema
 from rollyard.types import ToolCall
-
-if TYPE_CHECKING:
-    from rollyard.episode import Episode
 
 START_S = 60.0
 _INVALID_PARAMS, _CONNECTION_CLOSED = -32602, -32000
@@ -64,7 +61,7 @@ class Mcp(Tool):
             if self._only is None or tool.name in self._only
         ]
 
-    async def call(self, call: ToolCall, episode: "Episode") -> ToolResult:
+    async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
         leave = None
         try:
             client, leave = await self._connected(), self._leave

@@ -1,22 +1,19 @@
 """Finds passages: in a Search-R1 retrieval server, or in a BM25 index of a corpus file."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from rollyard.chat.calls import Tag
 from rollyard.errors import InputError, ServiceError, require
-from rollyard.gate import check_positive
+from rollyard.process.http_client import ServiceClient, is_url
+from rollyard.process.limits import check_positive
+from rollyard.process.usercode import in_thread
 from rollyard.prompts.layout import Layout, plain
 from rollyard.prompts.sources import input_files, read_rows
-from rollyard.service import Service, is_url
-from rollyard.tools.base import Tool, ToolError, ToolResult, schema_for
+from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, schema_for
 from rollyard.types import ToolCall
-from rollyard.usercode import in_thread
-
-if TYPE_CHECKING:
-    from rollyard.episode import Episode
 
 MOST_QUERIES = 16
 
@@ -83,7 +80,7 @@ class Search(Tool):
         **limits: Any,
     ) -> None:
         self._source, self._topk = os.fspath(source), topk
-        self._service = Service(self._source, "/retrieve") if is_url(self._source) else None
+        self._service = ServiceClient(self._source, "/retrieve") if is_url(self._source) else None
         self._index: _Index | None = None
         defaults = {"concurrency": 128 if self._service else 4}
         super().__init__([schema_for(name, description, "query", "What to look for.")], **(defaults | limits))
@@ -95,7 +92,7 @@ class Search(Tool):
         if not (self._service or self._index):
             self._index = await in_thread(lambda: _Index(self._source))
 
-    async def call(self, call: ToolCall, episode: "Episode") -> ToolResult:
+    async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
         asked = next((call.arguments[key] for key in ("query", "query_list", "queries") if key in call.arguments), None)
         queries: list[Any] = asked if isinstance(asked, list) else [asked]
         if not (

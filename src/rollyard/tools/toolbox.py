@@ -5,25 +5,22 @@ import dataclasses
 import math
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from rollyard.chat.calls import Tag
 from rollyard.chat.images import to_png
 from rollyard.errors import InputError, RollyardError, ServiceError, describe
-from rollyard.gate import Gate
-from rollyard.tools.base import Tool, ToolError, ToolResult
+from rollyard.process.limits import CallLimiter
+from rollyard.process.usercode import in_thread
+from rollyard.tools.base import Episode, Tool, ToolError, ToolResult
 from rollyard.types import Event, Schema, ToolCall
-from rollyard.usercode import in_thread
-
-if TYPE_CHECKING:
-    from rollyard.episode import Episode
 
 # How the usual clients say that a service cannot be reached or has failed, by the names of their base classes.
 _OUTAGES = {"ConnectionError", "TimeoutError", "gaierror", "URLError", "ClientConnectionError", "ClientPayloadError"}
 _OUTAGES |= {"Timeout", "TransportError", "APIConnectionError", "RateLimitError", "InternalServerError"}
 
 
-class Outcome(NamedTuple):
+class ToolOutcome(NamedTuple):
     kind: Literal["ok", "error", "failed"]
     result: ToolResult  # its images are PNGs
     event: Event
@@ -38,7 +35,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 class Toolbox:
-    def __init__(self, gates: dict[Tool, Gate]) -> None:
+    def __init__(self, gates: dict[Tool, CallLimiter]) -> None:
         self._gates = gates
         self._tools: dict[str, Tool] = {}
         self.schemas: dict[str, Schema] = {}
@@ -51,7 +48,7 @@ class Toolbox:
     def tags(self, offered: Sequence[str]) -> dict[str, Tag]:
         return {name: tag for tool in self._gates for name, tag in tool.tags().items() if tag.tool in offered}
 
-    async def run(self, call: ToolCall, offered: Sequence[str], episode: "Episode") -> Outcome:
+    async def run(self, call: ToolCall, offered: Sequence[str], episode: Episode) -> ToolOutcome:
         queued = start = time.time()
 
         def began() -> None:
@@ -76,9 +73,9 @@ class Toolbox:
                 f"the tool {call.name} failed: {why}" if kind == "failed" else f"Error in {subject}: {why}"
             )
         result = dataclasses.replace(result, text=result.text.encode(errors="replace").decode())
-        return Outcome(kind, result, Event("tool", call.name, queued, start, time.time(), 0, 0, None, kind))
+        return ToolOutcome(kind, result, Event("tool", call.name, queued, start, time.time(), 0, 0, None, kind))
 
-    async def begin(self, offered: Sequence[str], episode: "Episode", begun: dict[Tool, str]) -> None:
+    async def begin(self, offered: Sequence[str], episode: Episode, begun: dict[Tool, str]) -> None:
         """Each tool is in `begun` from the moment that it must be ended."""
         for name in offered:
             tool = self._tools[name]
@@ -93,7 +90,7 @@ class Toolbox:
                 except Exception as error:
                     raise ServiceError(f"the tool {name} failed to start: {describe(error)}") from error
 
-    async def end(self, begun: dict[Tool, str], episode: "Episode", complete: bool) -> dict[str, float]:
+    async def end(self, begun: dict[Tool, str], episode: Episode, complete: bool) -> dict[str, float]:
         """The rewards of those that give one."""
         endings = [self._gates[tool].start_surely(tool.end(episode, complete)) for tool in begun]
         rewards = {}

@@ -6,19 +6,16 @@ import sys
 import uuid
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollyard.chat.messages import without_nulls
 from rollyard.errors import InputError, ServiceError, describe
-from rollyard.gate import Gate
+from rollyard.process.limits import CallLimiter
 from rollyard.tools import verl_stand_in
-from rollyard.tools.base import Tool, ToolResult, full_schema
+from rollyard.tools.base import Episode, Tool, ToolResult, full_schema
 from rollyard.tools.code import Code
 from rollyard.tools.search import Search
 from rollyard.types import Schema, ToolCall
-
-if TYPE_CHECKING:
-    from rollyard.episode import Episode
 
 
 def is_verl_tool(value: Any) -> bool:
@@ -67,14 +64,14 @@ class VerlTool(Tool):
         self._instances: dict[Episode, str] = {}
 
     async def open(self) -> None:
-        self._releases = Gate(1, None, self.timeout_s)
+        self._releases = CallLimiter(1, None, self.timeout_s)
 
-    async def begin(self, episode: "Episode") -> None:
+    async def begin(self, episode: Episode) -> None:
         if self._lasting:
             id = self._instances[episode] = uuid.uuid4().hex
             self._instances[episode] = _id(await self._tool.create(id, **self._keywords(episode, "create"))) or id
 
-    async def call(self, call: ToolCall, episode: "Episode") -> ToolResult:
+    async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
         if self._lasting:
             keywords = self._keywords(episode, "execute")
             return _result(await self._tool.execute(self._instances[episode], call.arguments, **keywords))
@@ -85,7 +82,7 @@ class VerlTool(Tool):
             with _as_service("release"):
                 await self._releases.surely(self._tool.release(id))
 
-    async def end(self, episode: "Episode", complete: bool) -> float | None:
+    async def end(self, episode: Episode, complete: bool) -> float | None:
         if (id := self._instances.pop(episode, None)) is None:
             return None
         try:
@@ -98,7 +95,7 @@ class VerlTool(Tool):
     async def close(self) -> None:
         await self._releases.drain()
 
-    def _keywords(self, episode: "Episode", step: str) -> dict[str, Any]:
+    def _keywords(self, episode: Episode, step: str) -> dict[str, Any]:
         return (_tools_kwargs(episode).get(self._name) or {}).get(f"{step}_kwargs") or {}
 
 
@@ -130,7 +127,7 @@ def _result(executed: Any) -> ToolResult:
     return ToolResult(text, getattr(response, "image", None) or (), reward, metrics or None)
 
 
-def _tools_kwargs(episode: "Episode") -> dict[str, Any]:
+def _tools_kwargs(episode: Episode) -> dict[str, Any]:
     extra = episode.metadata.get("extra_info")
     found = (isinstance(extra, dict) and extra.get("tools_kwargs")) or episode.metadata.get("tools_kwargs")
     return without_nulls(found) if isinstance(found, dict) else {}
@@ -151,7 +148,7 @@ class _AgentData(SimpleNamespace):
         return list(map(from_png, images_in(self.messages)))
 
 
-def _agent_data(episode: "Episode") -> _AgentData:
+def _agent_data(episode: Episode) -> _AgentData:
     if _AgentData not in episode.state:
         fields = {"tools_kwargs": _tools_kwargs(episode), "extra_fields": {}, "metrics": {}, "video_data": None}
         episode.state[_AgentData] = _AgentData(episode=episode, request_id=uuid.uuid4().hex, **fields)

@@ -14,18 +14,17 @@ from typing import Any
 import torch
 import torch.distributed
 
-from rollyard.engines.control import Rendezvous
+from rollyard.engines.control import Rendezvous, UpdateTarget
 from rollyard.errors import InputError, RollyardError, require
-from rollyard.fleet.updates import Target
 
 dist: Any = torch.distributed  # its annotations leave out most of what is used here
 TIMEOUT = datetime.timedelta(seconds=300)
 
 
-class Group:
+class BroadcastGroup:
     """Made in two steps, as the engines must be told where to meet before `form` waits for them."""
 
-    def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
+    def __init__(self, targets: Sequence[UpdateTarget], device: torch.device) -> None:
         protocols = {target.traits.protocol for target in targets}
         if protocols not in ({"sglang"}, {"vllm"}):
             raise InputError("a broadcast needs a pool that is all vLLM or all SGLang: use the transport 'folder'")
@@ -104,7 +103,7 @@ def _outlive(work: Any, group: Any) -> None:
         work.wait()
 
 
-def members(targets: Sequence[Target]) -> set[tuple[int, int]]:
+def members(targets: Sequence[UpdateTarget]) -> set[tuple[int, int]]:
     return {(target.replica, target.starts) for target in targets}
 
 

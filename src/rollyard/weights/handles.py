@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from rollyard.checkpoint.parts import Named
 from rollyard.errors import InputError
-from rollyard.weights.parts import Named
 
 DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
 

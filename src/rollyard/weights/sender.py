@@ -11,24 +11,24 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollyard.engines.control import UpdatePlan
 from rollyard.errors import InputError, require
-from rollyard.fleet.updates import Survey
-from rollyard.weights.shipment import Shipment, Update
+from rollyard.weights.update import Update, UpdateOptions
 
 if TYPE_CHECKING:
-    from rollyard.weights.carrier import Carrier
+    from rollyard.weights.transport import TensorTransport
 
 log = logging.getLogger("rollyard")
 Step = Callable[..., Future[Any]]  # starts a method of the fleet's `Updates`, given its name and its arguments
 
 
-class Sender:
+class WeightSender:
     def __init__(self, model: str | None, trust_remote_code: bool) -> None:
         self._model, self._trust = model, trust_remote_code
-        self._carrier: Carrier | None = None
+        self._carrier: TensorTransport | None = None
         self._lock = threading.Lock()
 
-    def send(self, source: Any, shipment: Shipment, step: Step) -> Update:
+    def send(self, source: Any, shipment: UpdateOptions, step: Step) -> Update:
         with self._lock:
             began, survey = time.monotonic(), step("survey").result()
             version = survey.version + 1 if shipment.version is None else shipment.version
@@ -48,17 +48,17 @@ class Sender:
         if self._carrier:
             self._carrier.close()
 
-    def _tensors(self) -> "Carrier":
+    def _tensors(self) -> "TensorTransport":
         if self._carrier is None:
             for package in ("torch", "transformers", "safetensors", "xxhash"):
                 require(package, "Sending tensors", "local")
-            from rollyard.weights.carrier import Carrier
+            from rollyard.weights.transport import TensorTransport
 
-            self._carrier = Carrier(self._model, self._trust)
+            self._carrier = TensorTransport(self._model, self._trust)
         return self._carrier
 
 
-def _goes_unread(source: Any, survey: Survey) -> bool:
+def _goes_unread(source: Any, survey: UpdatePlan) -> bool:
     """A checkpoint has a tied tensor under one name, so it is written again for an engine that needs them all."""
     if not isinstance(source, str | os.PathLike) or is_adapter(source):
         return False
@@ -73,7 +73,7 @@ def is_adapter(source: Any) -> bool:
     return False
 
 
-def _choose(shipment: Shipment, survey: Survey) -> str:
+def _choose(shipment: UpdateOptions, survey: UpdatePlan) -> str:
     transport = shipment.transport
     if transport == "auto":
         here = all(target.traits.protocol == "embedded" for target in survey.targets)

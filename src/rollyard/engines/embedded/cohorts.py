@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rollyard.engines.embedded.sequence import Sequence
-from rollyard.engines.embedded.sight import Sight
+from rollyard.engines.embedded.vision import VisionEncoder
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class CohortRunner:
 
     kv_tokens: int | None = None
 
-    def __init__(self, model: Any, max_sequences: int, cached: bool, sight: Sight | None = None) -> None:
+    def __init__(self, model: Any, max_sequences: int, cached: bool, sight: VisionEncoder | None = None) -> None:
         self._sight = sight
         self._model, self._max_sequences, self._cached = model, max_sequences, cached
         takes = inspect.signature(model.forward).parameters

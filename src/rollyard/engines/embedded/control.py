@@ -8,31 +8,31 @@ from typing import Any
 
 import torch
 
-from rollyard.engines.base import Failed, Output, Refused
-from rollyard.engines.control import Bucket, Receiver, Traits
-from rollyard.engines.embedded.sight import Sight
-from rollyard.engines.embedded.worker import Worker
-from rollyard.errors import InputError, RollyardError, describe
-from rollyard.weights import changes
-from rollyard.weights.checked import check, checked
-from rollyard.weights.folder import read_folder
-from rollyard.weights.skeleton import Skeleton
+from rollyard.checkpoint import delta
+from rollyard.checkpoint.folder import read_folder
+from rollyard.checkpoint.schema import ModelSchema
+from rollyard.checkpoint.validation import check, checked
+from rollyard.engines.base import Output
+from rollyard.engines.control import Bucket, Receiver, ReceiverTraits
+from rollyard.engines.embedded.vision import VisionEncoder
+from rollyard.engines.embedded.worker import EngineThread
+from rollyard.errors import Failed, InputError, Refused, RollyardError, describe
 
 
 class EmbeddedControl(Receiver):
-    def __init__(self, model: Any, worker: Worker, sight: Sight | None) -> None:
+    def __init__(self, model: Any, worker: EngineThread, sight: VisionEncoder | None) -> None:
         self._model, self._worker, self._sight, self._device = model, worker, sight, model.device
         self._places: dict[str, torch.Tensor] = {}
 
     @functools.cached_property
-    def _skeleton(self) -> Skeleton:
-        return Skeleton(self._model.config, self._model.name_or_path, type(self._model))
+    def _skeleton(self) -> ModelSchema:
+        return ModelSchema(self._model.config, self._model.name_or_path, type(self._model))
 
     async def label(self) -> str:
         return self._worker.label
 
-    async def traits(self) -> Traits:
-        return Traits(protocol="embedded", dtype=str(self._model.dtype), applies_changes=True)
+    async def traits(self) -> ReceiverTraits:
+        return ReceiverTraits(protocol="embedded", dtype=str(self._model.dtype), applies_changes=True)
 
     def can_freeze(self, out: Output) -> bool:
         return True
@@ -57,7 +57,7 @@ class EmbeddedControl(Receiver):
         await self.end(label)
 
     async def load_changes(self, file: str, label: str) -> None:
-        await self._do(lambda: changes.apply(file, self._skeleton.views(self._model)))
+        await self._do(lambda: delta.apply(file, self._skeleton.views(self._model)))
         await self.end(label)
 
     async def begin(self, broadcast: bool) -> None:

@@ -10,14 +10,15 @@ import torch
 import transformers
 
 from rollyard.chat.tokenizer import load_tokenizer
-from rollyard.engines.base import Engine, Failed, Info, Load, Output, Refused, Request
+from rollyard.checkpoint.schema import has_vision
+from rollyard.engines.base import Engine, Info, Output, Request
 from rollyard.engines.embedded.control import EmbeddedControl
 from rollyard.engines.embedded.model import choose_runner, load_model
 from rollyard.engines.embedded.sequence import Sequence
-from rollyard.engines.embedded.sight import Sight
-from rollyard.engines.embedded.worker import FIRST_LABEL, Drawn, Worker
-from rollyard.errors import SetupError
-from rollyard.weights.skeleton import has_vision
+from rollyard.engines.embedded.vision import VisionEncoder
+from rollyard.engines.embedded.worker import FIRST_LABEL, Drawn, EngineThread
+from rollyard.errors import Failed, Refused, SetupError
+from rollyard.types import Load
 
 
 class EmbeddedEngine(Engine):
@@ -37,14 +38,14 @@ class EmbeddedEngine(Engine):
         self._tokenizer: Any = None
         self._vocabulary = self._beats = 0
         self._info = Info(kind="embedded")
-        self._worker: Worker | None = None
+        self._worker: EngineThread | None = None
         self._thread: threading.Thread | None = None
         self._arrivals: list[Sequence] = []
         self._open: dict[str, tuple[Sequence, Output, asyncio.Future[str | None]]] = {}
 
     async def start(self) -> Info:
         if self._worker is None:
-            loaded: Future[Worker] = Future()
+            loaded: Future[EngineThread] = Future()
             arguments = (asyncio.get_running_loop(), loaded)
             self._thread = threading.Thread(target=self._serve, args=arguments, name="rollyard-engine", daemon=True)
             self._thread.start()
@@ -52,7 +53,7 @@ class EmbeddedEngine(Engine):
         self._info.weights = self._worker.label
         return self._info
 
-    def _serve(self, loop: asyncio.AbstractEventLoop, loaded: Future[Worker]) -> None:
+    def _serve(self, loop: asyncio.AbstractEventLoop, loaded: Future[EngineThread]) -> None:
         """One thread loads and runs. Each that uses torch gets a team of OpenMP threads, and with more of those than
         cores they sleep between operations, which costs a third of the speed."""
         with contextlib.suppress(InvalidStateError):  # nobody waits any longer
@@ -64,9 +65,9 @@ class EmbeddedEngine(Engine):
                 loaded.set_result(worker)
                 worker.run()
 
-    def _load(self, loop: asyncio.AbstractEventLoop) -> Worker:
+    def _load(self, loop: asyncio.AbstractEventLoop) -> EngineThread:
         model = load_model(self._name, self._dtype, self._device, self._trust)
-        sight = Sight(model, self._name, self._trust) if has_vision(model.config) else None
+        sight = VisionEncoder(model, self._name, self._trust) if has_vision(model.config) else None
         with torch.inference_mode():
             runner = choose_runner(model, self._kv_tokens, self._max_sequences, sight)
         with contextlib.suppress(SetupError):  # token ids need none
@@ -92,7 +93,7 @@ class EmbeddedEngine(Engine):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._deliver, drawn)
 
-        worker = Worker(runner, self._tokenizer, eos, report)
+        worker = EngineThread(runner, self._tokenizer, eos, report)
         self.control = EmbeddedControl(model, worker, sight)
         return worker
 

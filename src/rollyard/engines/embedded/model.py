@@ -9,15 +9,15 @@ import numpy as np
 import torch
 import transformers
 
+from rollyard.checkpoint.schema import model_class
 from rollyard.engines.base import Request
 from rollyard.engines.embedded import attention
 from rollyard.engines.embedded.cohorts import CohortRunner
 from rollyard.engines.embedded.packed import PackedRunner
 from rollyard.engines.embedded.sequence import Runner, Sequence
-from rollyard.engines.embedded.sight import ByImages, Sight
+from rollyard.engines.embedded.vision import ByImages, VisionEncoder
 from rollyard.errors import SetupError, describe
 from rollyard.types import Sampling
-from rollyard.weights.skeleton import model_class
 
 log = logging.getLogger("rollyard")
 _DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -59,7 +59,9 @@ class _FewRowsLinear(torch.nn.Linear):
         return product if self.bias is None else product.add_(self.bias)
 
 
-def choose_runner(model: Any, kv_tokens: int | None, max_sequences: int | None, sight: Sight | None = None) -> Runner:
+def choose_runner(
+    model: Any, kv_tokens: int | None, max_sequences: int | None, sight: VisionEncoder | None = None
+) -> Runner:
     on_cpu = model.device.type == "cpu"
     # A CPU is compute-bound at a few dozen rows, so more would only make each step longer.
     step_tokens, max_sequences = (1024, max_sequences or 128) if on_cpu else (8192, max_sequences or 512)

@@ -9,8 +9,8 @@ import torch
 
 from rollyard.engines.embedded.attention import Pool, Span, Step
 from rollyard.engines.embedded.sequence import Sequence
-from rollyard.engines.embedded.sight import Sight
 from rollyard.engines.embedded.slots import Slots
+from rollyard.engines.embedded.vision import VisionEncoder
 
 PREAMBLE = 48  # tokens; a shorter shared start is not worth a span of its own
 QUERIES = 512  # for each attention call of a prefill, which bounds its mask
@@ -33,7 +33,7 @@ class PackedRunner:
     """Sequences run oldest first. When the pool is full the youngest gives its slots back, and goes on later."""
 
     def __init__(
-        self, model: Any, kv_tokens: int, step_tokens: int, max_sequences: int, sight: Sight | None = None
+        self, model: Any, kv_tokens: int, step_tokens: int, max_sequences: int, sight: VisionEncoder | None = None
     ) -> None:
         self._sight = sight
         self._model, self._step_tokens, self._max_sequences = model, step_tokens, max_sequences

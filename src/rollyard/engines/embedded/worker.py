@@ -28,7 +28,7 @@ Chore = tuple[Callable[[], Any], Future[Any]]
 FIRST_LABEL = "default"
 
 
-class Worker:
+class EngineThread:
     """Other threads touch only `inbox`, a sequence's `dropped`, the figures, and in a pause `label`.
 
     The inbox takes sequences, a chore to do between two steps, or None to end the thread.

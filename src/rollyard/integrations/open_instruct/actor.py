@@ -11,13 +11,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollyard.blocking import Yard
 from rollyard.chat.tokenizer import load_tokenizer
-from rollyard.engines.control import Bucket, Rendezvous, Spec
+from rollyard.engines.control import Bucket, Rendezvous, TensorSpec
 from rollyard.errors import RollyardError, require
 from rollyard.fleet import Fleet
 from rollyard.integrations.open_instruct.environments import Environments
 from rollyard.integrations.open_instruct.groups import generate_group
+from rollyard.yard.blocking import Yard
 
 POLL_S = 0.1
 
@@ -72,7 +72,7 @@ class LLMRayActor:
             self._environments = Environments(pools, parser, self._tokenizer, per_turn_max_tokens, tool_call_timeout)
         own = {} if engines else {"backend": backend, "engine_options": options}
         self._yard = Yard(engines, model=model, scheduler=scheduler, **own)  # type: ignore[arg-type]
-        fleet = self._yard._yard._grounds.fleet
+        fleet = self._yard._yard._runtime.fleet
         assert isinstance(fleet, Fleet)
         self._fleet, self._step = fleet, 0
         self._groups: set[concurrent.futures.Future[None]] = set()
@@ -143,7 +143,7 @@ class LLMRayActor:
         if info.get("packed"):
             raise RollyardError("rollyard takes tensors one by one: send them with packed=False")
         specs = [
-            Spec(name, dtype, tuple(shape))
+            TensorSpec(name, dtype, tuple(shape))
             for name, dtype, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True)
         ]
         handles = info.get("ipc_handles_pickled")

@@ -8,7 +8,7 @@ from rollyard.episode import Episode
 from rollyard.errors import InputError, RollyardError, require
 from rollyard.integrations.open_instruct.environments import Environments
 from rollyard.types import Sampling
-from rollyard.yard import AsyncYard
+from rollyard.yard.async_yard import AsyncYard
 
 
 async def generate_group(yard: AsyncYard, request: Any, environments: Environments | None, mask_tools: bool) -> Any:

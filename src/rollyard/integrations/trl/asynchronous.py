@@ -10,13 +10,13 @@ import numpy as np
 from trl.generation.async_vllm_client import AsyncVLLMClient
 from trl.trainer import async_grpo_trainer as trl
 
-from rollyard.blocking import Yard
-from rollyard.episode.trail import Trail
+from rollyard.episode.tracker import ContextTracker
 from rollyard.errors import InputError
 from rollyard.fleet.broker import Broker
 from rollyard.schedule import Ticket
+from rollyard.yard.blocking import Yard
 
-_trail: contextvars.ContextVar[Trail | None] = contextvars.ContextVar("rollyard_trail", default=None)
+_tracker: contextvars.ContextVar[ContextTracker | None] = contextvars.ContextVar("rollyard_trail", default=None)
 
 
 def _urls(config: Any) -> list[str]:
@@ -41,19 +41,19 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
         await self._broker.close()
 
     async def generate_one(self, prompt: Any, tools: list[Any], group_id: int = 0) -> Any:
-        token, complete = _trail.set(trail := Trail()), False
+        token, complete = _tracker.set(tracker := ContextTracker()), False
         try:
             rollout, complete = await super().generate_one(prompt, tools, group_id), True
             return rollout
         finally:
-            _trail.reset(token)
-            self._broker.close_sample(trail.sample, complete)
+            _tracker.reset(token)
+            self._broker.close_sample(tracker.sample, complete)
 
     async def _post(self, path: str, payload: dict[str, Any], timeout: float, max_retries: int = 3) -> Any:
         """One try. TRL repeats it after a fault, and it is then placed again."""
-        ids, trail = payload.get("token_ids") or payload["prompt"], (own := _trail.get()) or Trail()
-        made, budget = len(trail.follow(ids)), self.config.max_completion_length or 1 << 15
-        ticket = Ticket(trail.sample, trail.group, trail.prompt, made, budget, last=not (own and self.tools))
+        ids, tracker = payload.get("token_ids") or payload["prompt"], (own := _tracker.get()) or ContextTracker()
+        made, budget = len(tracker.follow(ids)), self.config.max_completion_length or 1 << 15
+        ticket = Ticket(tracker.sample, tracker.group, tracker.prompt, made, budget, last=not (own and self.tools))
         try:
             async with self._broker.place(ticket, lambda: np.array(ids, np.int32)) as place:
                 url, limit = self._addresses[place.seat] + path, aiohttp.ClientTimeout(total=timeout)
@@ -69,7 +69,7 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
                 return output
         finally:
             if not own:
-                self._broker.close_sample(trail.sample, False)
+                self._broker.close_sample(tracker.sample, False)
 
     async def _check_sampling_replay(self) -> None:
         for url in _urls(self.config):

@@ -8,13 +8,13 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rollyard.blocking import Yard
-from rollyard.call import Settings
 from rollyard.engines.base import Engine
 from rollyard.errors import InputError, RollyardError
-from rollyard.ranks import SharedYard
+from rollyard.rollout.config import Settings
 from rollyard.seeds import mix
 from rollyard.types import Sample, Sampling
+from rollyard.yard.blocking import Yard
+from rollyard.yard.shared import SharedYard
 
 log = logging.getLogger("rollyard")
 ERROR = "rollout_error"

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.episode.trail import Trail
+from rollyard.episode.tracker import ContextTracker
 from rollyard.errors import RollyardError, describe
 from rollyard.integrations.verl.news import Ask, Closed, Done, Grant, News, Settings
 from rollyard.seeds import digest
@@ -28,7 +28,7 @@ _MEDIA = ("image_data", "video_data", "audio_data")
 class _Episode:
     group: str
     single: bool
-    trail: Trail = field(default_factory=Trail)
+    tracker: ContextTracker = field(default_factory=ContextTracker)
     requests: int = 0
     busy: bool = False
     over: bool = False
@@ -71,7 +71,7 @@ class Balancer:
         if (episode := _episode.get()) and not episode.over:
             episode.over = True
             if not episode.busy:
-                self._tell(Closed(episode.trail.sample, complete))
+                self._tell(Closed(episode.tracker.sample, complete))
 
     async def _generate(self, **request: Any) -> Any:
         has_media = any(request.get(name) is not None and len(request[name]) for name in _MEDIA)
@@ -82,7 +82,7 @@ class Balancer:
         episode = _episode.get()
         if episode is None or episode.busy or episode.over:  # such as one of several branches at once
             episode = _Episode(episode.group if episode else uuid.uuid4().hex, single=True, over=True)
-        sample, done = episode.trail.sample, Done(episode.trail.sample, 0, None, False)
+        sample, done = episode.tracker.sample, Done(episode.tracker.sample, 0, None, False)
         key, ask = (sample, episode.requests), self._ask(episode, request["prompt_ids"], has_media)
         episode.requests, episode.busy = episode.requests + 1, True
         self._waiting[key] = asyncio.get_running_loop().create_future()
@@ -102,14 +102,14 @@ class Balancer:
                 self._tell(Closed(sample, done.good))
 
     def _ask(self, episode: _Episode, ids: Any, has_media: bool) -> Ask:
-        trail, context = episode.trail, np.array(ids, np.int32)
-        keyed, earlier = context.copy() if has_media else context, trail.prompt
+        tracker, context = episode.tracker, np.array(ids, np.int32)
+        keyed, earlier = context.copy() if has_media else context, tracker.prompt
         if has_media:  # all images have the same ids, so only its own group shares this prompt
             keyed[0] = ~(digest(episode.group.encode()) & MAX_TOKEN_ID)
-        response = trail.follow(keyed)
-        prompt = None if trail.prompt is earlier else trail.prompt
+        response = tracker.follow(keyed)
+        prompt = None if tracker.prompt is earlier else tracker.prompt
         whole = context if self._settings.scheduler.startswith("llmd-picker") else None
-        return Ask(trail.sample, trail.group, prompt, len(response), whole, episode.single)
+        return Ask(tracker.sample, tracker.group, prompt, len(response), whole, episode.single)
 
     def _tell(self, item: News) -> None:
         self._news.append(item)

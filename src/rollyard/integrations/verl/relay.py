@@ -5,9 +5,9 @@ import time
 import uuid
 from typing import Any
 
-from rollyard.engines.base import Output, Refused, Request
+from rollyard.engines.base import Output, Request
 from rollyard.engines.gateway import Gateway
-from rollyard.errors import InputError, RollyardError, SetupError
+from rollyard.errors import InputError, Refused, RollyardError, SetupError
 from rollyard.fleet.broker import Broker
 from rollyard.integrations.verl.news import Settings
 from rollyard.types import Sampling, as_tokens

@@ -1,0 +1,1 @@
+"""OpenAI's and Anthropic's HTTP routes, answered from recorded episodes."""

@@ -1,0 +1,85 @@
+"""The result of `generate`, and each item of a stream."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rollyard.batch.metrics import batch_metrics
+from rollyard.batch.ray_objects import connected_ray, lazy_chat
+from rollyard.batch.tensors import to_tensors
+from rollyard.batch.verl import to_verl
+from rollyard.chat import Chat
+from rollyard.errors import InputError
+from rollyard.process.limits import check_positive
+from rollyard.store.records import flatten
+from rollyard.types import Group, Sample
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import torch
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Batch:
+    """Whole groups, in the order of the input, and the seed that gives them again."""
+
+    groups: list[Group]
+    seed: int
+    _chat: Chat | None = None
+    _version: int = 0  # the pool's, when it was handed over
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Flat figures for W&B or TensorBoard. See docs/observing.md."""
+        return batch_metrics(self.groups, self._version)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for group in self.groups for sample in group.samples)
+
+    def __len__(self) -> int:
+        return sum(len(group.samples) for group in self.groups)
+
+    def __repr__(self) -> str:
+        failed = sum(sample.error is not None for sample in self)
+        return f"<Batch of {len(self.groups)} groups, {len(self)} samples, {failed} with an error>"
+
+    def share(self, index: int, count: int) -> "Batch":
+        """One of `count` parts, for a data-parallel rank: whole groups, as many in each, and about as many tokens."""
+        if not 0 <= index < count:
+            raise InputError(f"a batch in {count} shares has none of number {index}")
+        sizes = [
+            sum(len(part.prompt_ids) + len(part.response_ids) for sample in group.samples for part in sample.segments)
+            for group in self.groups
+        ]
+        shares: list[list[int]] = [[] for _ in range(count)]
+        for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+            min(shares, key=lambda share: (len(share), sum(sizes[each] for each in share))).append(position)
+        return Batch(
+            [self.groups[position] for position in sorted(shares[index])], self.seed, self._chat, self._version
+        )
+
+    def to_ray(self, shares: int = 1) -> list[Any]:
+        """Each of that many shares in Ray's object store. An actor reads its arrays there, without a copy."""
+        check_positive("shares", shares, whole=True)
+        ray = connected_ray()
+        whole = dataclasses.replace(self, _chat=lazy_chat(self._chat))
+        return [ray.put(whole.share(index, shares)) for index in range(shares)]
+
+    def to_arrow(self) -> "pa.Table":
+        """The columns of an output file: one row for each segment."""
+        from rollyard.store.columns import to_table  # pyarrow is slow to import
+
+        return to_table([record for sample in self for record in flatten(sample)])
+
+    def to_tensors(self, *, packed: bool = False, pad_token_id: int | None = None) -> dict[str, "torch.Tensor"]:
+        """What a trainer's forward pass and loss need, with one row for each segment. See docs/python.md."""
+        return to_tensors(self.groups, self._chat, packed, pad_token_id)
+
+    def to_verl(self, *, prompt_length: int | None = None, response_length: int | None = None) -> dict[str, Any]:
+        """What verl's `DataProto.from_single_dict` takes. See docs/integrations.md."""
+        return to_verl(self.groups, self.seed, self._chat, prompt_length, response_length)

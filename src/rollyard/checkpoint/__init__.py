@@ -1,0 +1,1 @@
+"""Reading, checking and merging the tensors of a model checkpoint."""

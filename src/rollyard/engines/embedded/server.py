@@ -1,0 +1,95 @@
+"""An embedded engine in a process of its own, as `rollyard up --backend local` starts them."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollyard.engines.base import Info, Output, Request
+from rollyard.engines.control import Bucket, Receiver, ReceiverTraits
+from rollyard.engines.embedded.wire import GenerateBody, GenerateChunk
+from rollyard.engines.http import Connection, Forbidden, HttpEngine, error_for
+from rollyard.errors import Failed, SetupError
+from rollyard.types import Load
+
+T = TypeVar("T")
+_decode = msgspec.json.Decoder(GenerateChunk).decode
+
+
+async def _get(connection: Connection, route: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await connection.call(route), type=kind)
+    except msgspec.DecodeError as error:
+        raise Failed(f"answered {route} in another form: {error}") from error
+
+
+class EmbeddedRoutes(Receiver):
+    """It takes a folder or its changes. Tensors would need a process group."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._http = connection
+
+    async def label(self) -> str | None:
+        return (await _get(self._http, "/info", Info)).weights
+
+    async def traits(self) -> ReceiverTraits:
+        return dataclasses.replace(
+            await _get(self._http, "/traits", ReceiverTraits), protocol=None, host=self._http.host
+        )
+
+    async def pause(self, flush: bool) -> None:
+        await self._call("pause", flush)
+
+    async def load(self, folder: str, label: str) -> None:
+        await self._call("load", folder, label)
+
+    async def load_changes(self, file: str, label: str) -> None:
+        await self._call("load_changes", file, label)
+
+    async def resume(self) -> None:
+        await self._call("resume")
+
+    async def sleep(self, discard: bool) -> None:
+        await self._call("sleep", discard)
+
+    async def wake(self, weights_only: bool) -> None:
+        await self._call("wake", weights_only)
+
+    async def begin(self, broadcast: bool) -> None:
+        raise SetupError("takes weights only from a folder")
+
+    async def receive(self, bucket: Bucket) -> None:
+        await self.begin(False)
+
+    async def end(self, label: str) -> None:
+        await self.begin(False)
+
+    async def _call(self, step: str, *arguments: Any) -> None:
+        try:
+            await self._http.call(f"/control/{step}", arguments, timeout_s=None, admin=True)
+        except Forbidden as error:
+            raise error_for(400, f"{error}; set ROLLYARD_ADMIN_KEY as it was for `rollyard up`") from error
+
+
+class EmbeddedServer(HttpEngine):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self.control = EmbeddedRoutes(connection)
+
+    async def start(self) -> Info:
+        return await _get(self.connection, "/info", Info)
+
+    async def load(self) -> Load:
+        return await _get(self.connection, "/load", Load)
+
+    async def _stream(self, request: Request, out: Output) -> None:
+        def read(events: list[bytes]) -> None:
+            for news in map(_decode, events):
+                news.add_to(out)
+                if news.error:
+                    raise error_for(news.error.code, news.error.message)
+
+        await self.connection.stream("/generate", GenerateBody.of(request), read)
+
+    async def _ask_to_abort(self, request_id: str) -> None:
+        await self.connection.call("/abort", request_id)

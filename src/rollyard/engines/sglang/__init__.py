@@ -1,0 +1,1 @@
+"""The SGLang back end, as a server or in this process."""

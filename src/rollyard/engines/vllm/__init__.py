@@ -1,0 +1,1 @@
+"""The vLLM back end, as a server or in this process."""

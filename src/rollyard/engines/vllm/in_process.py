@@ -1,0 +1,117 @@
+"""vLLM's async engine in this process. It keeps its engine core in a child process of its own."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from rollyard.chat.images import from_png
+from rollyard.engines.base import Engine, Info, Output, Request, check_version
+from rollyard.engines.vllm.control import VllmCalls
+from rollyard.engines.vllm.wire import VERSIONS, Params, finish
+from rollyard.engines.wire import check_expansion
+from rollyard.errors import Failed, Refused, RollyardError, SetupError, Unavailable, describe, require
+from rollyard.types import Load
+
+
+class VllmEngine(Engine):
+    """The options are those of `vllm.AsyncEngineArgs`."""
+
+    def __init__(self, model: str, *, seeds: bool = False, **options: Any) -> None:
+        super().__init__("vllm")
+        self._options = {"model": model, "logprobs_mode": "processed_logprobs", "disable_log_stats": True, **options}
+        self._llm: Any = None
+        self._open = 0
+        self._seeds, self._params = seeds, Params(self.name)
+
+    def _build(self) -> Any:
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(**self._options))
+
+    async def start(self) -> Info:
+        version = require("vllm", "The vllm back end").__version__
+        if self._llm is None:
+            try:
+                self._llm = await asyncio.to_thread(self._build)
+            except Exception as error:
+                raise SetupError(f"vLLM did not start: {describe(error)}") from error
+            self.control = VllmCalls(self._llm)
+        if self._llm.errored:
+            raise Unavailable("has died; see vLLM's log")
+        config = self._llm.vllm_config
+        fragile = config.device_config.device_type == "cpu" and config.scheduler_config.enable_chunked_prefill
+        self._params.safe_tokens = (
+            config.scheduler_config.max_num_batched_tokens if fragile and not self._seeds else None
+        )
+        return Info(
+            kind="vLLM",
+            version=version,
+            models=(self._options["model"],),
+            context_tokens=config.model_config.max_model_len,
+            kv_tokens=(config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size or None,
+            weights=await self._llm.get_weight_version(),
+            findings=check_version("vLLM", version, *VERSIONS) + self._params.findings(),
+            logprobs_remedy="leave out the option logprobs_mode",
+            experts_remedy="pass --engine-option enable_return_routed_experts=true",
+            takes_images=config.model_config.is_multimodal_model,
+        )
+
+    async def generate(self, request: Request, out: Output) -> None:
+        from vllm.exceptions import VLLMClientError
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
+        self._open += 1
+        try:
+            fields = self._params.open(request)
+            if request.images:
+                marked: dict[str, Any] = {"prompt_token_ids": request.marked_ids, "cache_salt": request.cache_salt}
+                marked["multi_modal_data"] = {"image": [from_png(image.png) for image in request.images]}
+                (prompt,) = await self._llm.renderer.render_cmpl_async([marked])
+                check_expansion(request, list(prompt["prompt_token_ids"]))
+            params = SamplingParams(
+                **fields,
+                detokenize=bool(request.sampling.stop),
+                output_kind=RequestOutputKind.DELTA,
+            )
+            async with contextlib.aclosing(self._llm.generate(prompt, params, request.id)) as results:
+                async for result in results:
+                    _read(result, out)
+        except RollyardError:
+            raise
+        except (ValueError, VLLMClientError) as error:
+            raise Refused(f"refused the request: {error}") from error
+        except Exception as error:
+            raise Failed(f"failed with {describe(error.__cause__ or error)}") from error
+        finally:
+            self._open -= 1
+            self._params.close(request)
+
+    async def abort(self, request_id: str) -> None:
+        await self._llm.abort(request_id)
+
+    async def load(self) -> Load:
+        return Load(running=self._open)
+
+    async def close(self) -> None:
+        if self._llm:
+            self._llm.shutdown()
+            self._llm.shutdown = lambda: None  # its destructor calls it again, which fails as the interpreter exits
+            self._llm = None
+
+
+def _read(result: Any, out: Output) -> None:
+    (choice,) = result.outputs
+    tokens = list(choice.token_ids)
+    out.add(tokens, [step[token].logprob for token, step in zip(tokens, choice.logprobs or (), strict=False)])
+    if out.cached_tokens is None:
+        out.cached_tokens = result.num_cached_tokens
+    if choice.finish_reason:
+        out.versions = [(span.start, span.version) for span in choice.weight_versions or ()]
+        if choice.routed_experts is not None:
+            out.routed_experts = choice.routed_experts.astype(np.int16)
+        finish(out, choice.finish_reason)

@@ -1,0 +1,1 @@
+"""Counters, the Prometheus page, the progress line and a run's summary."""

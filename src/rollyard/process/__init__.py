@@ -1,0 +1,1 @@
+"""Child processes, RPC between them, loading user code, and limits on calls."""

@@ -1,0 +1,1 @@
+"""A pass over prompts, and the stream of batches for a trainer."""

@@ -1,0 +1,1 @@
+"""The worker pool that runs episodes, and the process that runs the fleet."""

@@ -1,0 +1,1 @@
+"""The entry points `Yard`, `AsyncYard` and `SharedYard`, and the resources that they own."""

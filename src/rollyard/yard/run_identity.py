@@ -1,0 +1,62 @@
+"""What must stay the same for a resumed run to be the same run. Addresses and limits on time may change."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollyard.engines.probes import model_keys
+from rollyard.episode.agents import DEFAULT
+from rollyard.errors import InputError
+from rollyard.process.usercode import source_file
+from rollyard.prompts.sources import fingerprint
+from rollyard.rollout.config import RolloutConfig
+
+_NOT_COMPARED = ("input", "model", "engines", "served")
+_MEANINGS = {
+    "input_sha256": "the input has changed",
+    "tokenizer_sha256": "the tokenizer or the chat template has changed",
+    "reward_sha256": "the reward's file has changed",
+    "agent_sha256": "the agent's file has changed",
+    "tools_sha256": "the tools file has changed",
+}
+
+
+def describe_call(source: str, call: RolloutConfig, dtype: str | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "input": source,
+        "input_sha256": fingerprint(source),
+        "limit": call.limit,
+        "n": call.n,
+        "dtype": dtype,
+    }
+    settings |= dataclasses.asdict(call.sampling) | dataclasses.asdict(call.layout) | dataclasses.asdict(call.rules)
+    files = [Path(str(source)).expanduser() for source in call.tools]
+    settings["tools"] = [file.name for file in files]
+    settings["tools_sha256"] = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+    agents = {"agent" if name == DEFAULT else f"agent {name}": spec for name, spec in call.cast.specs.items()}
+    for name, spec in ({"reward": call.reward, "agent": None} | agents).items():
+        settings[name] = spec
+        if isinstance(spec, str) and ":" in spec:
+            path = source_file(spec)
+            settings[name] = f"{path.name}:{spec.rpartition(':')[2]}"
+            settings[f"{name}_sha256"] = hashlib.sha256(path.read_bytes()).hexdigest()
+    return msgspec.json.decode(msgspec.json.encode(settings))  # type: ignore[no-any-return]
+
+
+def check_same(out: object, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """A setting that the earlier release did not have cannot have changed."""
+    changes = [
+        _MEANINGS.get(name) or f"{name} was {before[name]!r} and is now {value!r}"
+        for name, value in now.items()
+        if name not in _NOT_COMPARED and before.get(name, value) != value
+    ]
+    old, new = before.get("served"), now.get("served")
+    if old and new and not model_keys(old) & model_keys(new):
+        changes.append(f"the model was {old[0]} and is now {new[0]}")
+    if changes:
+        raise InputError(
+            f"{out} cannot be resumed: {'; '.join(changes)}. Undo that, or pass --overwrite to start again"
+        )

@@ -1,0 +1,189 @@
+"""One pool for a trainer of several ranks."""
+
+import contextlib
+import dataclasses
+import datetime
+from collections.abc import Callable, Iterator, Sequence
+from os import PathLike, fspath
+from typing import Any, Self, TypeVar
+
+import cloudpickle
+
+from rollyard.batch import Batch
+from rollyard.chat import Chat
+from rollyard.chat.tokenizer import NoTokenizer
+from rollyard.engines.base import Engine
+from rollyard.engines.control import UpdateMode
+from rollyard.errors import InputError, RollyardError, describe, require
+from rollyard.fleet.membership import DRAIN_S
+from rollyard.rollout.stream import Stream
+from rollyard.weights.update import Transport, Update, UpdateOptions
+from rollyard.yard.blocking import Yard
+
+T = TypeVar("T")
+WAIT = datetime.timedelta(days=7)  # a batch may take any time; a rank that dies closes its sockets
+
+
+class SharedYard:
+    """A `Yard` that every rank makes, and on which every rank makes the same calls. Each gets the same results.
+
+    The rank that is `owner` runs the pool, with its own arguments. See docs/training.md.
+    """
+
+    def __init__(self, engines: Sequence[str | Engine] | str = (), *, owner: int = 0, **settings: Any) -> None:
+        self._dist = dist = require("torch.distributed", "SharedYard", "local")
+        if not dist.is_initialized() or not 0 <= owner < dist.get_world_size():
+            raise InputError("a SharedYard needs torch.distributed to be initialised, and an owner among its ranks")
+        # A group of its own, on the host: to wait in the trainer's would keep a GPU busy, and run out of time.
+        self._group, self._owner, self._version = dist.new_group(backend="gloo", timeout=WAIT), owner, 0
+        self._yard: Yard | None = None
+        self._chat: Chat | None = None
+
+        def start() -> None:
+            self._yard = Yard(engines, **settings)
+
+        self._shared(start)
+        if self._yard:
+            self._chat = self._yard._yard._runtime.chat
+        elif model := settings.get("model"):
+            trust = bool((settings.get("engine_options") or {}).get("trust_remote_code"))
+            with contextlib.suppress(NoTokenizer):
+                self._chat = Chat(fspath(model), settings.get("chat_template"), trust)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def version(self) -> int:
+        return self._version
+
+    def close(self) -> None:
+        """The only call that a rank may make alone."""
+        if self._yard:
+            self._yard.close()
+
+    def save(self, batch: Batch, path: str | PathLike[str]) -> None:
+        self._shared(lambda: self._own.save(batch, path))
+
+    def health(self) -> dict[str, str]:
+        return self._shared(lambda: self._own.health())
+
+    def add_engine(self, engine: str | Engine) -> None:
+        self._shared(lambda: self._own.add_engine(engine))
+
+    def remove_engine(self, engine: str | Engine, *, drain_s: float = DRAIN_S) -> None:
+        self._shared(lambda: self._own.remove_engine(engine, drain_s=drain_s))
+
+    def generate(self, prompts: Any, **settings: Any) -> Batch:
+        return self._shared(lambda: self._own.generate(prompts, **settings))
+
+    def stream(self, prompts: Any, **settings: Any) -> "_SharedStream":
+        made: list[Stream] = []
+        self._shared(lambda: made.append(self._own.stream(prompts, **settings)))
+        return _SharedStream(self._shared, made)
+
+    def update_weights(
+        self,
+        source: Any,
+        *,
+        mode: UpdateMode = "keep",
+        version: int | None = None,
+        transport: Transport = "auto",
+        folder: str | PathLike[str] | None = None,
+        dtype: Any = None,
+    ) -> Update:
+        shipment = UpdateOptions(mode, version, transport, folder, dtype)
+        if isinstance(source, str | PathLike):
+            return self._shared(lambda: self._own._update(source, shipment))
+        from rollyard.checkpoint.sources import parts_of
+
+        parts = parts_of(source, self._owner)
+        tensors, lent = parts.tensors(None), parts
+        if parts.collective:  # the generator around it is the one that is closed, if the owner gives up
+            lent = dataclasses.replace(parts, tensors=lambda _: (pair for pair in tensors), lent=True)
+
+        def take_part() -> None:
+            """Also after a refusal, as the other ranks wait in the source's collectives, a generator's own too."""
+            for _ in tensors if parts.collective or parts.shapes is None else ():
+                pass
+
+        def send() -> Update:
+            try:
+                return self._own._update(lent, shipment)
+            finally:
+                take_part()
+
+        if not self._yard:
+            take_part()
+        return self._shared(send)
+
+    def sleep(self, *, discard: bool = False) -> None:
+        self._shared(lambda: self._own.sleep(discard=discard))
+
+    def wake(self) -> None:
+        """It waits for every rank, which by then has freed its GPU."""
+        self._dist.barrier(self._group)
+        self._shared(lambda: self._own.wake())
+
+    @property
+    def _own(self) -> Yard:
+        assert self._yard
+        return self._yard
+
+    def _shared(self, work: Callable[[], T]) -> T:
+        """The owner does the work, and every rank returns its result or raises its error."""
+        result: Any = None
+        failure, message = None, [b""]
+        if is_owner := self._dist.get_rank() == self._owner:
+            try:
+                result = work()
+                plain = dataclasses.replace(result, _chat=None) if isinstance(result, Batch) else result
+                message[0] = cloudpickle.dumps((plain, None, self._yard.version if self._yard else 0))
+            except Exception as error:
+                failure, known = error, isinstance(error, RollyardError)
+                sent = error if known else RollyardError(f"rank {self._owner} failed with {describe(error)}")
+                message[0] = cloudpickle.dumps((None, sent, self._yard.version if self._yard else 0))
+        self._dist.broadcast_object_list(message, self._owner, self._group)
+        if is_owner:
+            self._version = self._yard.version if self._yard else 0
+        else:
+            result, failure, self._version = cloudpickle.loads(message[0])
+        if failure:
+            raise failure
+        return dataclasses.replace(result, _chat=self._chat) if isinstance(result, Batch) else result  # type: ignore[return-value]
+
+
+class _SharedStream:
+    """As a `Stream`. Only the owner has one."""
+
+    def __init__(self, shared: Callable[[Callable[[], Any]], Any], own: list[Stream]) -> None:
+        self._shared, self._own = shared, own
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = [iter(stream) for stream in self._own]
+        while (batch := self._shared(lambda: next(batches[0], None))) is not None:
+            yield batch
+
+    def __next__(self) -> Batch:
+        if (batch := self._shared(lambda: next(self._own[0], None))) is None:
+            raise StopIteration
+        return batch  # type: ignore[no-any-return]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._shared(lambda: self._own[0].state_dict())  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._shared(lambda: self._own[0].load_state_dict(state))
+
+    def close(self) -> None:
+        for stream in self._own:
+            stream.close()

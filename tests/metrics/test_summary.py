@@ -1,0 +1,34 @@
+import msgspec
+
+from rollyard.metrics.summary import Summary
+from rollyard.report.sample import render
+from rollyard.store.records import Record
+from rollyard.types import Event
+
+
+def record(row, sample, reward, length=2, **fields):
+    event = Event("request", "r", 0, 0, 1, 10, length, 4, "stop")
+    arrays = (bytes(4), bytes(4 * length), b"\1" * length, bytes(4 * length), bytes(4 * length))
+    made = Record(row, sample, 0, *arrays, None, 1, "stop", reward, None, "{}", None, None, [event])
+    return msgspec.structs.replace(made, **fields)
+
+
+def test_a_sample_counts_once_and_a_failed_one_only_as_an_error():
+    records = [record(0, 0, 1.0), record(0, 0, 1.0, 8, segment=1), record(0, 1, 0.0, finish_reason="length")]
+    records += [record(1, 0, 0.0), record(1, 1, 0.0), record(2, 0, 1.0), record(2, 1, None, 99, error="row 2: boom")]
+    assert [" ".join(line.split()) for line in Summary.of(records).lines()] == [
+        "samples 6 from 3 prompts",
+        "reward 0.4000, the mean of 5 samples",
+        "pass@1 50.0%",
+        "pass@2 50.0%",
+        "length mean 4, median 2, p95 10, longest 10 tokens",
+        "truncated 1 (20.0%)",
+        "cache hits 40.0% of prompt tokens",
+        "errors 1",
+        "1 like: row 2: boom",
+    ]
+
+
+def test_a_models_text_cannot_steer_the_terminal():
+    page = render([record(0, 0, 1.0)], lambda tokens: "\x1b[2J[red]")
+    assert "\x1b" not in page.plain and "\\x1b[2J[red]" in page.plain

@@ -1,0 +1,237 @@
+"""The real stream, fleet and schedule in virtual time, under random updates, faults and checkpoints."""
+
+import asyncio
+import json
+import logging
+import random
+import selectors
+import time
+from collections import Counter
+from unittest import mock
+
+import pytest
+
+from fake import logprob
+from rollyard import AsyncYard, RollyardError, Sampling
+from rollyard.engines import Control, Engine, Failed, Info, Load, Refused, Unavailable
+from rollyard.fleet.stalls import Timeouts
+from trainable import STEP, versions_of
+
+RUNS, PARTS = 1000, 4
+LIMIT_S = 3000  # of virtual time, in which any run that is not stuck has long ended
+
+
+class Clock(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None and self.now < LIMIT_S, "deadlock"
+        self.now += timeout + 1e-9
+        return []
+
+
+def in_virtual_time(work):
+    clock = Clock()
+    runner = asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock))
+    with mock.patch("time.monotonic", lambda: clock.now), runner:
+        runner.run(work)
+
+
+class Replica(Engine):
+    """Its tokens count up. It sends them in bursts, and names their versions only at a request's end."""
+
+    def __init__(self, name, rng, faults):
+        super().__init__(name)
+        self.control, self.rng, self.faults = Steps(self), rng, faults
+        self.burst, self.step_s = rng.choice([1, 1, 4]), rng.uniform(0.05, 0.3)
+        self.life, self.stale, self.down_until, self.aborted = 0, 0, 0.0, set()
+        self.restart(0)
+
+    def restart(self, outage_s):
+        self.life, self.down_until = self.life + 1, time.monotonic() + outage_s
+        self.held, self.named, self.frozen, self.filled_by = 0, "default", False, {}
+
+    def reach(self):
+        if time.monotonic() < self.down_until:
+            raise Unavailable("cannot be reached")
+
+    async def start(self):
+        self.reach()
+        return Info(kind="model", models=("/first/0",), weights=self.named, kv_tokens=150)
+
+    async def load(self):
+        self.reach()
+        return Load(paused=self.frozen)
+
+    async def generate(self, request, out):
+        await asyncio.sleep(self.rng.uniform(0, 0.02))
+        self.reach()
+        if request.prompt[0] != 10 + request.prompt[2]:
+            raise Refused("is no prompt of the workload")
+        life, context, unsent, spans = self.life, request.token_ids, [], []
+        size, first = 2 + request.sample_seed % 5 * (request.prompt[2] % 4 + 1), len(request.response)
+        while not out.finish:
+            await asyncio.sleep(self.step_s)
+            if life != self.life or self.rng.random() < self.faults / 20:
+                raise Failed("dropped the connection")
+            if self.frozen and request.id not in self.aborted:
+                continue
+            if request.id not in self.aborted:
+                filled_by = self.filled_by.setdefault(request.cache_salt, self.held)
+                self.stale += len(context) == 3 and filled_by != self.held
+                spans += [(len(context) - 3 - first, self.named)] * (not spans or spans[-1][1] != self.named)
+                unsent.append((20 + len(context), logprob(context[-1], 20 + len(context)) - STEP * self.held))
+                context.append(20 + len(context))
+            made = len(context) - 3
+            full = "length" if made - first == request.max_tokens else "abort" if request.id in self.aborted else None
+            if (finish := "stop" if made >= size else full) or len(unsent) == self.burst:
+                out.add([token for token, _ in unsent], [value for _, value in unsent])
+                unsent, out.finish, out.versions = [], finish, spans if finish else ()
+
+    async def abort(self, request_id):
+        self.aborted.add(request_id)
+
+
+class Steps(Control):
+    def __init__(self, replica):
+        self.replica = replica
+
+    async def call(self, seconds=0.02):
+        replica, life = self.replica, self.replica.life
+        replica.reach()
+        await asyncio.sleep(replica.rng.uniform(0, seconds) + 30 * (replica.rng.random() < replica.faults / 20))
+        if life != replica.life:
+            raise Unavailable("dropped the connection")
+
+    def can_freeze(self, out):
+        return self.replica.burst == 1
+
+    async def label(self):
+        await self.call()
+        return self.replica.named
+
+    async def pause(self, flush):
+        await self.call()
+        self.replica.frozen = True
+        if flush:
+            self.replica.filled_by.clear()
+
+    async def load(self, folder, label):
+        await self.call(1.0)
+        if self.replica.rng.random() < self.replica.faults:
+            self.replica.held = 999
+            raise Failed("failed half way")
+        self.replica.held, self.replica.named = int(folder.rpartition("/")[2]), label
+
+    async def resume(self):
+        await self.call()
+        self.replica.frozen = False
+
+    async def sleep(self, discard):
+        await self.pause(flush=True)
+        self.replica.held += 999 * discard
+
+
+async def agent(episode):
+    await episode.generate(max_tokens=1)
+    await asyncio.sleep(episode.row % 3 / 2)
+    await episode.generate()
+
+
+async def persist(work):
+    """As a trainer would, which tries again after an outage."""
+    while True:
+        try:
+            return await work()
+        except RollyardError as error:
+            assert "no replica" in str(error) or "cannot sleep" in str(error), error
+            await asyncio.sleep(1)
+
+
+async def train(seed):
+    rng = random.Random(seed)
+    faults, count, bound = rng.choice([0, 0.05, 0.2]), rng.randint(1, 9), rng.randint(0, 3)
+    replicas = [Replica(f"r{index}", rng, faults) for index in range(rng.randint(1, 3))]
+    size, epochs, dropped = rng.randint(1, 3), rng.randint(1, 2), rng.choice([(), (1, 2, 5)])
+    settings = {
+        "n": rng.randint(1, 2),
+        "groups_per_batch": size,
+        "max_staleness": bound,
+        "epochs": epochs,
+        "shuffle": rng.random() < 0.5,
+        "agent": rng.choice([None, agent]),
+        "keep": lambda group: group.prompt.row not in dropped,
+        "sampling": Sampling(max_tokens=18, seed=seed),
+    }
+    prompts, batches, updates = [[10 + row, 9, row] for row in range(count)], [], [0]
+
+    async def havoc():
+        while faults:
+            await asyncio.sleep(rng.expovariate(faults * 2))
+            rng.choice(replicas).restart(rng.choice([0, 0, 0.5, 8]))
+
+    async def update(version, mode):
+        await yard._step("survey")
+        await yard._step("load", version, mode, f"/elsewhere/{version}")
+
+    async def open_yard():
+        made = AsyncYard(replicas, probe=False, concurrency=rng.choice([None, 3]))
+        object.__setattr__(made._runtime.plan.fleet_config, "timeouts", Timeouts(least_s=2, first_s=10, pool_s=5))
+        return await made.__aenter__()
+
+    yard, chaos = await open_yard(), asyncio.create_task(havoc())
+    stream = yard.stream(prompts, **settings)
+    while batch := await persist(lambda: anext(stream, None)):
+        oldest = updates[max(len(batches) - bound, 0)]
+        assert all(min(versions_of(sample)) >= oldest for sample in batch), "the bound is broken"
+        batches.append(batch)
+        asleep, skips = rng.random() < 0.15, rng.random() < 0.15
+        if asleep:
+            await persist(lambda: yard.sleep(discard=not skips and rng.random() < 0.5))  # noqa: B023
+        await asyncio.sleep(rng.expovariate(1))
+        updates.append(updates[-1] + (not skips))
+        if not skips:
+            await persist(lambda: update(updates[-1], rng.choice(["keep", "keep", "recompute", "drain"])))
+        if asleep:
+            await yard.wake()
+        if (event := rng.random()) < 0.3:
+            state = json.loads(json.dumps(await stream.state_dict()))
+            if event < 0.2:  # the trainer dies a little later, and starts again from its checkpoint
+                await asyncio.sleep(rng.random())
+                await yard.close()
+                chaos.cancel()
+                for replica in replicas:
+                    replica.restart(0)
+                yard, chaos = await open_yard(), asyncio.create_task(havoc())
+                await persist(lambda: update(updates[-1], "keep"))
+                (stream := yard.stream(prompts, **settings)).load_state_dict(state)
+        elif event < 0.4:
+            await stream._flow.suspend()
+        elif event < 0.5:
+            (sample,) = await yard.generate(prompts[:1], sampling=settings["sampling"])
+            assert sample.error or set(versions_of(sample)) == {updates[-1]}
+    chaos.cancel()
+    await yard.close()
+    delivered = Counter((group.prompt.epoch, group.prompt.row) for batch in batches for group in batch.groups)
+    assert delivered == {(epoch, row): 1 for epoch in range(epochs) for row in range(count) if row not in dropped}
+    assert all(len(batch) == size * settings["n"] for batch in batches[:-1])
+    for ids in (sample.segments[0].response_ids.tolist() for batch in batches for sample in batch):
+        assert ids == list(range(23, 23 + len(ids))) and len(ids) >= 2
+    assert not any(replica.stale for replica in replicas), "a new sample used an old cache"
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_no_deadlock_loss_repeat_or_broken_bound(part, monkeypatch, caplog):
+    async def inline(work, *arguments):
+        return work(*arguments)
+
+    caplog.set_level(logging.ERROR, "rollyard")
+    monkeypatch.setattr("asyncio.to_thread", inline)
+    monkeypatch.setattr("rollyard.rollout.stream_driver.in_thread", inline)
+    monkeypatch.setattr("rollyard.yard.async_yard.in_a_thread", lambda work: work())
+    for seed in range(part, RUNS, PARTS):
+        try:
+            in_virtual_time(train(seed))
+        except BaseException as error:
+            error.add_note(f"seed {seed}")
+            raise
