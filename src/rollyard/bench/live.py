@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollyard.bench.workload import RunResult, Workload
-from rollyard.episode import Episode
+from rollyard.episode import Agent, Episode, SingleTurnAgent
 from rollyard.errors import RollyardError
 from rollyard.schedule import Policy
 from rollyard.types import Sampling
@@ -31,11 +31,10 @@ async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, o
         }
         for task in workload.tasks
     ]
-    single, ends = not workload.has_agent, []
+    ends = []
 
     async def play(episode: Episode) -> None:
         """The policy is told the workload's budget, and never the length that a turn is forced to."""
-        episode._single = single
         context = rows[episode.row]["prompt_token_ids"].tolist()
         for step in workload.tasks[episode.row].samples[episode.sample]:
             if step.pause_s:
@@ -46,10 +45,11 @@ async def run_live(workload: Workload, engines: Sequence[str], policy: Policy, o
             context += (await episode.generate(max_tokens=step.generated)).token_ids
         ends.append(time.monotonic() - began)
 
+    agent: Agent = play if workload.has_agent else SingleTurnAgent(play)
     async with AsyncYard(engines, engine_options=options, scheduler=policy) as yard:
         began = time.monotonic()
         batch = await yard.generate(
-            rows, sampling=Sampling(max_tokens=workload.max_tokens, ignore_eos=True), agent=play
+            rows, sampling=Sampling(max_tokens=workload.max_tokens, ignore_eos=True), agent=agent
         )
     if errors := [sample.error for sample in batch if sample.error]:
         raise RollyardError(

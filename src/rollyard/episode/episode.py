@@ -310,3 +310,14 @@ class Episode:
         asked = {turn_key(*turn[:3]): turn[3] for turn in self._asked if len(turn[3]) and turn[3].finish != "error"}
         theirs = (self._talk.saved, self._talk.answered) if self._talk else ({}, {})
         return (self._saved or {}) | theirs[0] | begun | peeked | asked | theirs[1]
+
+
+class SingleTurnAgent:
+    """Wraps an agent that takes exactly one turn, so that the scheduler treats it like a sample without an agent."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    async def __call__(self, episode: Episode) -> Any:
+        episode._single = True
+        return await self._agent(episode)
