@@ -8,6 +8,7 @@ from rollyard.engines.base import Engine, Finding, Info
 from rollyard.fleet.replica import Replica
 from rollyard.types import Sampling
 
+Fingerprint = list[tuple[int, float]]
 Started = tuple[Engine, Info]
 
 
@@ -34,8 +35,8 @@ def too_short(info: Info, context_tokens: int | None) -> Finding | None:
     return None
 
 
-async def check_models(pool: Sequence[Started], probe: bool) -> list[Finding | None]:
-    """For each replica, how it differs from the first."""
+async def check_models(pool: Sequence[Started], probe: bool) -> tuple[list[Finding | None], Fingerprint | None]:
+    """Return how each replica differs from the first, and the first one's answers to the probes if it got any."""
     (first, reference), *others = pool
     found = [None, *(mismatch(info, reference, first.name) for _, info in others)]
     if probe and others and not any(found):
@@ -45,7 +46,8 @@ async def check_models(pool: Sequence[Started], probe: bool) -> list[Finding | N
             if not probes.same_answers(answers, known[0][1]):
                 text = f"answers greedy probes differently from {pool[known[0][0]][0].name}, so their weights differ"
                 found[index] = Finding("error", text)
-    return found
+        return found, known[0][1] if known else None
+    return found, None
 
 
 def lacks_partner(replica: Replica, pool: Sequence[Replica]) -> Finding | None:

@@ -22,7 +22,7 @@ async def examine(engines: Sequence[Engine], temperature: float | None) -> list[
     try:
         found = await asyncio.gather(*(_one(engine, temperature) for engine in engines))
         if ready := [diagnosis for diagnosis in found if diagnosis.info]:
-            differences = await checks.check_models([(d.engine, d.info) for d in ready if d.info], probe=True)
+            differences, _ = await checks.check_models([(d.engine, d.info) for d in ready if d.info], probe=True)
             for diagnosis, difference in zip(ready, differences, strict=True):
                 diagnosis.findings += [difference] if difference else []
         return found

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import secrets
 import time
@@ -48,7 +47,7 @@ class _Turn:
 class Fleet:
     def __init__(self, engines: Sequence[Engine], policy: Policy, fleet_config: FleetConfig) -> None:
         self._dispatcher = dispatcher = Dispatcher(policy)
-        self.pool = Pool(engines, fleet_config.timeouts, fleet_config.probe, self._changed)
+        self.pool = Pool(engines, fleet_config, self._changed)
         self.policy, self._fleet_config, self._monitor = (
             policy,
             fleet_config,
@@ -79,7 +78,7 @@ class Fleet:
     @property
     def fleet_config(self) -> FleetConfig:
         """Of the pool as it is now."""
-        return dataclasses.replace(self._fleet_config, urls=self.membership.urls, listed=self.membership.listed)
+        return self.pool.config
 
     @property
     def has_waiting(self) -> bool:
@@ -89,9 +88,16 @@ class Fleet:
     def is_idle(self) -> bool:
         return not (self._turns or self._active or self.pool.asleep or self.pool.changing.locked())
 
-    async def start(self, snapshot: FleetSnapshot | None = None) -> None:
-        """With a legacy, it takes the place of a fleet in another process. `close` must follow, even if it fails."""
-        await (snapshot.pass_to(self.pool) if snapshot else self.pool.start())
+    def snapshot(self, history: bool = True) -> FleetSnapshot:
+        """Return the state from which a new fleet can take over. Without `history`, it stays small."""
+        return FleetSnapshot.of(self.pool, history)
+
+    async def start(self, snapshot: FleetSnapshot | None = None, interrupted: bool = False) -> None:
+        """Connect to the replicas, or take over from the fleet that made `snapshot`. `close` must always follow.
+
+        With `interrupted`, that fleet died during an update, sleep or wake, so no replica's weights are trusted.
+        """
+        await (snapshot.restore(self.pool, interrupted) if snapshot else self.pool.start())
         self._monitor.start()
         self.membership.start()
         if llmd := self._fleet_config.llmd:

@@ -1,6 +1,7 @@
 """Who is in the pool: those that were named, and those that a file or a DNS name lists."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 
@@ -20,10 +21,9 @@ DRAIN_S = 30.0  # what Kubernetes gives a pod between taking it off a service an
 class Membership:
     def __init__(self, pool: Pool, monitor: HealthMonitor, fleet_config: FleetConfig) -> None:
         self._pool, self._monitor, self._make = pool, monitor, fleet_config.engine
-        self.urls, self.listed = list(fleet_config.urls), dict(fleet_config.listed)
 
     def start(self) -> None:
-        for source in self.listed:
+        for source in self._pool.config.listed:
             self._monitor.spawn(self._follow(source))
 
     async def health(self) -> dict[str, str]:
@@ -36,7 +36,9 @@ class Membership:
         if self._find(engine.name):
             raise InputError(f"{engine.name} is in the pool already")
         replica = self._pool.seat(engine)
-        self.urls[replica.index : replica.index + 1] = [item if isinstance(item, str) else None]
+        urls = list(self._pool.config.urls)
+        urls[replica.index : replica.index + 1] = [item if isinstance(item, str) else None]
+        self._pool.config = dataclasses.replace(self._pool.config, urls=urls)
         self._monitor.tend(replica)
 
     async def remove(self, name: str, drain_s: float) -> None:
@@ -69,9 +71,11 @@ class Membership:
 
     async def _follow(self, source: str) -> None:
         """Only a list's changes count, so it undoes no call of `add` or `remove`."""
-        async for urls in discovery.changes(source, self.listed[source]):
-            before, self.listed[source] = self.listed[source], urls
-            for url in set(before).difference(*self.listed.values()):
+        async for urls in discovery.changes(source, self._pool.config.listed[source]):
+            before = self._pool.config.listed[source]
+            listed = self._pool.config.listed | {source: urls}
+            self._pool.config = dataclasses.replace(self._pool.config, listed=listed)
+            for url in set(before).difference(*listed.values()):
                 if replica := self._find(self._name_of(url)):
                     self._dismiss(replica, DRAIN_S)
             for url in urls:

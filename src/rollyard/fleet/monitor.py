@@ -2,23 +2,19 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from rollyard.engines import probes
-from rollyard.engines.base import Finding, Info
-from rollyard.errors import SetupError
-from rollyard.fleet import checks
 from rollyard.fleet import reload as refit
-from rollyard.fleet.health import Health, Sign, paces
+from rollyard.fleet.health import Sign, paces
 from rollyard.fleet.pool import Pool
+from rollyard.fleet.readmission import readmit
 from rollyard.fleet.replica import Replica
 from rollyard.schedule import Policy
 from rollyard.schedule.planner import Planner
 
-log = logging.getLogger("rollyard")
 WATCH_S = 0.25
 WATCH_S_PER_REQUEST = 2e-4
 LOAD_S = 2.0
@@ -90,7 +86,7 @@ class HealthMonitor:
                 read = time.monotonic()
             if not (replica.up or replica.has_left or pool.changing.locked() or replica is pool.front):
                 async with replica.reviving:
-                    replica.outages += not await self._revive(replica)
+                    replica.outages += not await readmit(pool, replica)
         await self._see_off(replica)
 
     async def _see_off(self, replica: Replica) -> None:
@@ -128,85 +124,3 @@ class HealthMonitor:
             silent_s = pulse.silence_s(time.monotonic())
             pool.take_down(replica, Sign.SILENT, f"has stalled: no token for {silent_s:.0f} s", silent_s=silent_s)
             replica.cut_all()
-
-    async def _revive(self, replica: Replica) -> bool:
-        """False if it has failed to come back, so that the next try can wait longer."""
-        pool, new = self._pool, replica.health is Health.STARTING
-        try:
-            if not await pool.contact(replica):
-                return False
-            if pool.asleep:  # it can take an update meanwhile, but nothing is loaded or run for its sake
-                self._check_name(replica)
-                pool.mark(replica, Sign.LACKS_WEIGHTS)
-                return True
-            moving = replica.pulse.observed(time.monotonic(), await replica.read_load())
-            relabelled = pool.versions.managed and replica.release and replica.weights != replica.release.label
-            if replica.pulse.rewound or relabelled:
-                pool.mark(replica, Sign.FORGOT, "has restarted" if replica.health is not Health.BEHIND else None)
-            ours = replica.tainted or replica.asleep
-            if replica.load.paused and not ours:
-                pool.mark(replica, Sign.ERRS, "is paused")
-                return True
-            if replica.health is Health.HUNG and not moving and not ours:
-                answer = await probes.answers(replica.engine, self._timeouts.least_s)
-                if answer is False or (answer is None and any(other.up for other in pool.replicas)):
-                    return False
-            if not ours:  # an update lets in whatever only lacks the weights
-                await self._check_logprobs(replica)
-            release = pool.versions.current
-            if (pool.versions.managed or ours) and not await self._catch_up(replica):
-                return False
-            await self._recheck(replica)
-            if pool.changing.locked() or pool.asleep or pool.versions.current is not release:
-                return True
-        except SetupError as error:
-            fault = f"is kept out of the pool: {str(error).removeprefix(replica.name + ': ')}"
-            pool.report([(replica, Finding("warning", fault))])
-            pool.mark(replica, Sign.REJECTED, fault)
-            return False
-        log.info("%s %s", replica.name, "has joined" if new else "is back")
-        replica.release = release
-        pool.set_up(replica)
-        return True
-
-    async def _catch_up(self, replica: Replica) -> bool:
-        pool, release = self._pool, self._pool.versions.current
-        self._check_name(replica)
-        if replica.health is not Health.UNFIT and not refit.holds(replica, release):
-            pool.mark(replica, Sign.LACKS_WEIGHTS)
-        if lack := await refit.catch_up(replica, release, self._timeouts.first_s):
-            fault = f"lacks version {release.version} of the weights, and waits for the next update: {lack}"
-            pool.mark(replica, Sign.LACKS_WEIGHTS, fault)
-            pool.report([(replica, Finding("warning", fault))] * (replica.outages < 3))
-        return not lack
-
-    def _check_name(self, replica: Replica) -> None:
-        """All that can be known without the weights."""
-        pool = self._pool
-        assert replica.info
-        found = checks.mismatch(replica.info, self._expected(replica), "the pool")
-        pool.report([(replica, found), (replica, checks.too_short(replica.info, pool.context_tokens))])
-
-    def _expected(self, replica: Replica) -> Info:
-        """Labels are compared only while the weights are not ours to set."""
-        versions, names = self._pool.versions, self._pool.info.models
-        names = (*names, replica.loaded) if replica.loaded and names else names
-        return Info(kind="", models=names, weights=None if versions.managed else versions.latest_label)
-
-    async def _recheck(self, replica: Replica) -> None:
-        """What answers at an address after an outage may be another program, so it is checked like a new one."""
-        pool = self._pool
-        assert replica.info and pool.reference
-        peer = next((other for other in pool.replicas if other.up and other.info), None)
-        name, current = pool.reference[0], self._expected(replica)
-        found = [checks.mismatch(replica.info, current, name if name != replica.name else "the pool")]
-        if peer and not found[0]:
-            found = await checks.check_models([(peer.engine, current), (replica.engine, replica.info)], pool.probe)
-        found.append(checks.too_short(replica.info, pool.context_tokens))
-        pool.report([(replica, finding) for finding in (*found, *replica.info.findings)])
-        await self._check_logprobs(replica)
-
-    async def _check_logprobs(self, replica: Replica) -> None:
-        if (temperature := self._pool.temperature) is not None and replica.info:
-            await self._pool.probe_logprobs(replica)
-            self._pool.report([(replica, checks.raw_logprobs(replica.info, temperature))] * bool(replica.raw_logprobs))

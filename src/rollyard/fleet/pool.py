@@ -9,9 +9,10 @@ from rollyard.engines import probes
 from rollyard.engines.base import Engine, Finding, Info
 from rollyard.errors import Failed, RollyardError, SetupError, Unavailable
 from rollyard.fleet import checks
+from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.health import Health, Sign, after, sign_of
 from rollyard.fleet.replica import Replica
-from rollyard.fleet.stalls import StallDetector, Timeouts
+from rollyard.fleet.stalls import StallDetector
 from rollyard.fleet.timeline import Timeline
 from rollyard.fleet.versions import Versions
 from rollyard.types import Load, Sampling
@@ -24,10 +25,9 @@ FRONT = 1 << 30  # a gateway's index, which no replica will get
 class Pool:
     """Calls `changed` when a replica begins or ceases to take work."""
 
-    def __init__(
-        self, engines: Sequence[Engine], timeouts: Timeouts, probe: bool, changed: Callable[[Replica], None]
-    ) -> None:
-        self.timeouts, self.probe, self._changed = timeouts, probe, changed
+    def __init__(self, engines: Sequence[Engine], config: FleetConfig, changed: Callable[[Replica], None]) -> None:
+        self.config = config
+        self.timeouts, self.probe, self._changed = config.timeouts, config.probe, changed
         # By index. One that has left keeps its place until another joins.
         self.replicas = [self._new(index, engine) for index, engine in enumerate(engines)]
         self.front: Replica | None = None  # a gateway to them all
@@ -36,7 +36,8 @@ class Pool:
         self.reference: tuple[str, Info] | None = None  # the replica that the others are compared with
         self.versions = Versions()
         self.changing = asyncio.Lock()  # held during an update
-        self.asleep = False
+        self.asleep = self.discarded = self.wake_due = False
+        self.fingerprint: checks.Fingerprint | None = None
         self.temperature: float | None = None  # set once some sampling has needed processed logprobs
         # The least of any replica at the start, so that a sample's fate does not depend on where it runs.
         self.context_tokens: int | None = None
@@ -68,7 +69,8 @@ class Pool:
         self.context_tokens = min((info.context_tokens for _, info in pool if info.context_tokens), default=None)
         self.versions.begin(self.info)
         self.report([(replica, checks.lacks_partner(replica, self.replicas)) for replica in ready])
-        self.report(list(zip(ready, await checks.check_models(pool, self.probe), strict=True)))
+        mismatches, self.fingerprint = await checks.check_models(pool, self.probe)
+        self.report(list(zip(ready, mismatches, strict=True)))
         for replica in self.replicas:
             if replica.info:
                 self.report([(replica, finding) for finding in replica.info.findings])
@@ -80,6 +82,8 @@ class Pool:
     def open_front(self, gateway: Engine) -> Replica:
         self.front = front = self._new(FRONT, gateway)
         front.info, front.release, front.weights = self.info, self.versions.current, self.versions.latest_label
+        if self.asleep:
+            front.gate.clear()
         return front
 
     def seat(self, engine: Engine) -> Replica:
@@ -115,8 +119,7 @@ class Pool:
         replica.health, replica.fault = now, fault or replica.fault
         if now is was:
             return
-        event = "health" if was.is_up == now.is_up else "up" if now.is_up else "down"
-        self.timeline.note(replica, event, state=now.value, **details, **({"reason": fault} if fault else {}))
+        self.timeline.note_health(replica, was, fault, **details)
         if now is Health.SLOW:
             self.report([(replica, Finding("warning", "takes over twice as long as the others, so it gets less work"))])
         if now is Health.LEFT:

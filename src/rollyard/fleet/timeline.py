@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+from rollyard.fleet.health import Health
 from rollyard.fleet.replica import Replica
 
 ENTRIES = 4096
@@ -27,6 +28,10 @@ class Timeline:
 
     def note(self, replica: Replica, event: str, **details: Any) -> None:
         self._events.append({"time": time.time(), "replica": replica.name, "event": event, **details})
+
+    def note_health(self, replica: Replica, was: Health, fault: str | None, **details: Any) -> None:
+        event = "health" if was.is_up == replica.up else "up" if replica.up else "down"
+        self.note(replica, event, state=replica.health.value, **details, **({"reason": fault} if fault else {}))
 
     def note_loads(self, replicas: Iterable[Replica]) -> None:
         """If it is time to."""

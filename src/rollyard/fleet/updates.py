@@ -56,7 +56,6 @@ class Updates:
         self._pool, self._active, self._timeouts, self._paused = pool, active, timeouts, paused
         self._round: _Round | None = None
         self._turn = asyncio.Lock()
-        self._discarded = self._wake_due = False
 
     async def survey(self) -> UpdatePlan:
         """The replicas that an update would reach now. It waits for one, as a sample would."""
@@ -92,7 +91,7 @@ class Updates:
         round, base = await self._open(Release.new(version, folder), mode), self._pool.versions.current
 
         async def load(replica: Replica) -> None:
-            on_base = replica.release is base and not (replica.tainted or self._discarded)
+            on_base = replica.release is base and not (replica.tainted or self._pool.discarded)
             await self._pause(round, replica)
             round.touched.add(replica)
             control, label = replica.control, str(version)
@@ -170,8 +169,8 @@ class Updates:
                 await replica.control.sleep(discard)
 
         async with pool.changing:
-            pool.asleep, self._wake_due = True, False
-            self._discarded |= discard
+            pool.asleep, pool.wake_due = True, False
+            pool.discarded |= discard
             faults = await self._each(await self._close_gates(), sleep)
         if faults:
             await self.wake()
@@ -180,15 +179,15 @@ class Updates:
     async def wake(self) -> bool:
         """Says whether the pool serves again. Without its weights, it does so at the end of the next update."""
         pool = self._pool
-        if self._discarded:
-            self._wake_due = True
+        if pool.discarded:
+            pool.wake_due = True
             return False
         async with pool.changing:
             faults = await self._each([r for r in pool.replicas if r.up and pool.asleep], reload.resume)
             for replica, fault in faults.items():
                 pool.take_down(replica, Sign.ERRS, f"did not wake: it {fault}")
                 replica.tainted = True
-            pool.asleep = self._wake_due = False
+            pool.asleep = pool.wake_due = False
             pool.reset_outage_timer()
             for replica in pool.replicas:
                 self._open_gate(replica)
@@ -203,6 +202,14 @@ class Updates:
             await pool.changing.acquire()
         finally:
             self._active.end_drain()
+        try:
+            if not any(replica.up for replica in pool.replicas):  # the update would have no replica without these
+                for replica in [replica for replica in pool.replicas if replica.behind]:
+                    async with replica.reviving:
+                        pass
+        except BaseException:
+            pool.changing.release()
+            raise
         flush = mode != "keep" or pool.asleep
         if flush:
             self._active.forget_caches()
@@ -278,9 +285,9 @@ class Updates:
             after = f"{len(restored)} of them serve version {pool.versions.version} as before"
             faults = round.faults or {replica: RollyardError(replica.fault) for replica in pool.members}
             raise kind(f"no replica took the weights, and {after}: {_listed(faults)}")
-        self._discarded = False
+        pool.discarded = False
         pool.reset_outage_timer()
-        if self._wake_due:
+        if pool.wake_due:
             await self.wake()
         missed = {replica.name: replica.fault for replica in pool.members if replica.name not in round.paused_s}
         return UpdateOutcome(round.release.version, round.paused_s, missed, round.by_changes)
