@@ -1,8 +1,8 @@
-"""rollyard beside least in flight and both real routers, on two real vLLM replicas; and `plan` against a second run.
+"""Compares rollyard with least in flight and two routers on two real vLLM replicas, and `plan` with a second run.
 
 Usage: routers.py PYTHON [FOLDER], where that Python has vllm-router and sglang-router; the folder keeps the outputs.
 It needs `make test-peer PEER=vllm`.
-The rivals get a bare client that sends text. Every side gets new prompts of the same lengths, so none finds a cache.
+The others get a bare client that sends text. Each client gets new prompts of the same lengths, so none finds a cache.
 """
 
 import asyncio
@@ -48,60 +48,58 @@ def counters(urls):
 
 
 def bare_client(urls, model):
-    """Least in flight over these addresses, which for a router is one."""
-    flying = dict.fromkeys(urls, 0)
+    """Send the batch by least in flight over these addresses, and return the seconds that it took."""
+    in_flight = dict.fromkeys(urls, 0)
 
     async def one(http, prompt):
-        flying[url := min(flying, key=flying.get)] += 1
+        url = min(in_flight, key=in_flight.get)
+        in_flight[url] += 1
         body = {"model": model, "prompt": prompt, "max_tokens": MAX_TOKENS, "ignore_eos": True, "logprobs": 0}
         async with http.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
             assert (await reply.json())["usage"]["completion_tokens"] == MAX_TOKENS
-        flying[url] -= 1
+        in_flight[url] -= 1
 
     async def main():
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as http:
             await asyncio.gather(*(one(http, prompt) for prompt in prompts(SIZES) for _ in range(SAMPLES)))
 
-    began = time.monotonic()
+    started = time.monotonic()
     asyncio.run(main())
-    return time.monotonic() - began
+    return time.monotonic() - started
 
 
 def through_router(python, package, urls, model):
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         port, metrics_port = (str(listener.getsockname()[1]) for listener in (one, other))
-    call = [python, "-m", f"{package}.launch_router", "--host", "127.0.0.1", "--port", port, "--policy", "cache_aware"]
-    call += [
-        "--prometheus-host",
-        "127.0.0.1",
-        "--prometheus-port",
-        metrics_port,
-        "--worker-startup-check-interval",
-        "1",
-    ]
-    process = subprocess.Popen([*call, "--log-level", "error", "--worker-urls", *urls], stdout=subprocess.DEVNULL)
+    command = [python, "-m", f"{package}.launch_router", "--host", "127.0.0.1", "--port", port]
+    command += ["--policy", "cache_aware"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
+    command += ["--worker-startup-check-interval", "1", "--log-level", "error", "--worker-urls", *urls]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     try:
         for _ in range(100):
             time.sleep(0.2)
             with contextlib.suppress(OSError):
                 get(f"http://127.0.0.1:{port}/readiness")
                 break
-        time.sleep(3)  # it is ready with its first worker
+        time.sleep(3)  # a router reports ready as soon as it has one worker
         return bare_client([f"http://127.0.0.1:{port}"], model)
     finally:
         process.kill()
         process.wait()
 
 
-def rollyard(*words):
-    call = [sys.executable, "-m", "rollyard", *map(str, words)]
-    return subprocess.run(call, check=True, capture_output=True, text=True).stdout
+def rollyard(*arguments):
+    command = [sys.executable, "-m", "rollyard", *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def run(urls, model, out, sizes=SIZES, samples=SAMPLES, max_tokens=MAX_TOKENS):
     out.with_suffix(".txt").write_text("\n".join(prompts(sizes)))
-    job = ["--model", model, "-n", samples, "--max-tokens", max_tokens, "--ignore-eos", "--out", out]
-    summary = rollyard("run", out.with_suffix(".txt"), *job, *(word for url in urls for word in ("--engine", url)))
+    flags = ["--model", model, "-n", samples, "--max-tokens", max_tokens, "--ignore-eos", "--out", out]
+    summary = rollyard(
+        "run", out.with_suffix(".txt"), *flags, *(argument for url in urls for argument in ("--engine", url))
+    )
     return float(re.search(r"tokens/s for (\S+) s", summary)[1])
 
 
@@ -110,35 +108,25 @@ def main(python, keep=None):
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
         folder = Path(keep or stack.enter_context(tempfile.TemporaryDirectory()))
         urls = list(threads.map(lambda _: stack.enter_context(servers.serve("vllm", model, FLAGS)), range(2)))
-        sides = {
-            "rollyard": lambda: run(urls, model, folder / "first.parquet"),
+        first, second, plan_json = folder / "first.parquet", folder / "second.parquet", folder / "plan.json"
+        clients = {
+            "rollyard": lambda: run(urls, model, first),
             "least in flight": lambda: bare_client(urls, model),
             "vllm-router": lambda: through_router(python, "vllm_router", urls, model),
             "sglang-router": lambda: through_router(python, "sglang_router", urls, model),
         }
         rows = []
-        for name, side in sides.items():
-            before, seconds = counters(urls), side()
-            hits, asked = (now - then for now, then in zip(counters(urls), before, strict=True))
-            rows.append((name, f"{seconds:.1f}", f"{hits / asked:.0%}"))
+        for name, client in clients.items():
+            before, seconds = counters(urls), client()
+            hits, queries = (now - then for now, then in zip(counters(urls), before, strict=True))
+            rows.append((name, f"{seconds:.1f}", f"{hits / queries:.0%}"))
         print(table(("client", "seconds", "cache hits"), rows), flush=True)
-        seconds = run(urls, model, folder / "second.parquet", OTHER_SIZES, OTHER_SAMPLES, OTHER_MAX_TOKENS)
-        rollyard(
-            "plan",
-            folder / "second.parquet",
-            "--like",
-            folder / "first.parquet",
-            "--replicas",
-            2,
-            "--json",
-            folder / "p",
-        )
-        plan = json.loads((folder / "p").read_text())
+        seconds = run(urls, model, second, OTHER_SIZES, OTHER_SAMPLES, OTHER_MAX_TOKENS)
+        rollyard("plan", second, "--like", first, "--replicas", 2, "--json", plan_json)
+        plan = json.loads(plan_json.read_text())
         predicted = plan["predictions"][0]["seconds"]
-        print(
-            f"plan: {predicted:.1f} s predicted, {seconds:.1f} s measured ({predicted / seconds - 1:+.0%})",
-            plan["replica"],
-        )
+        print(f"plan: {predicted:.1f} s predicted, {seconds:.1f} s measured ({predicted / seconds - 1:+.0%})")
+        print(plan["replica"])
 
 
 if __name__ == "__main__":

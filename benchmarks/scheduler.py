@@ -1,9 +1,10 @@
-"""The scheduler's figures in virtual time.
+"""Makes the scheduler's modelled figures, in virtual time.
 
-Usage: scheduler.py random [COUNT [FIRST]] | mechanisms | published | scale
+Usage: scheduler.py random [COUNT [FIRST]] | mechanisms [WORKLOAD...] | published | scale
 """
 
 import dataclasses
+import itertools
 import math
 import multiprocessing
 import random
@@ -13,47 +14,59 @@ import numpy as np
 
 from rollyard.bench.hardware import hardware_for
 from rollyard.bench.present import table
-from rollyard.bench.shapes import SHAPES, Shape, Spread
+from rollyard.bench.shapes import SHAPES, LogNormal, Shape
 from rollyard.bench.simulation import Simulation
 from rollyard.schedule.choice import POLICIES
-from rollyard.schedule.costs import Costs
 from rollyard.schedule.planner import Mechanisms, Planner
 
 DRAWS = 3
 H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)
 REPLICAS = [("Qwen3-4B", "H200", 1), ("Qwen3-8B", "H100", 1), ("Qwen2.5-7B", "A100", 1), ("Qwen3-8B", "L40S", 1)]
 REPLICAS += [("Qwen3-32B", "H100", 2), ("Llama-3.1-70B", "H100", 4), ("Qwen2.5-7B", "H20", 1), ("Qwen3-8B", "B200", 1)]
+# Each has a shape, a number of samples for each prompt, and a number of replicas.
+MECHANISM_CASES = {name: (SHAPES[name], 8, 8) for name in ("scotus_xl", "reasoning", "agents")} | {
+    "preamble": (Shape(LogNormal(200, 0.4), LogNormal(400, 0.45), 2048, prompts=128, prefix_tokens=16_000), 4, 2),
+    "documents": (
+        Shape(LogNormal(100, 0.4), LogNormal(300, 0.45), 2048, prompts=128, prefix_tokens=16_000, prefixes=16),
+        4,
+        4,
+    ),
+    "second_epoch": (Shape(LogNormal(160, 0.4), LogNormal(3000, 0.9), 32_768, sibling_sigma=0.25, prompts=128), 8, 2),
+}
 
 
 def random_case(seed, draw=0):
-    """A workload, a pool and other people's traffic, each from a wide range. Draws differ in their lengths alone."""
+    """Return a workload, a pool and a number of background requests. Draws of one seed differ only in their lengths."""
     rng = random.Random(seed)
 
-    def between(low, high):
+    def log_uniform(low, high):
         return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+    def sometimes(value, chance):
+        return value if rng.random() < chance else 0
 
     def shape():
         agent = rng.random() < 0.35
-        answer = between(40, 600) if agent else between(30, 6000)
-        turns, given = between(2, 12), between(50, 2500)
-        usual = turns * (answer + given) if agent else answer
+        answer = log_uniform(40, 600) if agent else log_uniform(30, 6000)
+        turns, tool_tokens = log_uniform(2, 12), log_uniform(50, 2500)
+        typical = turns * (answer + tool_tokens) if agent else answer
         return Shape(
-            prompt=Spread(between(50, 12_000), rng.uniform(0.1, 0.9), 30_000),
-            answer=Spread(answer, rng.uniform(0.05, 0.8)),
-            max_tokens=int(min(usual * between(1, 20), 40_000)),
-            within=rng.uniform(0.05, 0.8),
-            turns=Spread(turns, rng.uniform(0.1, 0.6), 40) if agent else None,
-            given=Spread(given, 0.7),
-            pause_s=Spread(between(0.05, 20), rng.uniform(0.2, 1.0)),
-            stem_tokens=int(between(200, 8000)) * (rng.random() < 0.3),
-            stems=rng.choice([1, 1, 4, 16]),
+            prompt=LogNormal(log_uniform(50, 12_000), rng.uniform(0.1, 0.9), 30_000),
+            answer=LogNormal(answer, rng.uniform(0.05, 0.8)),
+            max_tokens=int(min(typical * log_uniform(1, 20), 40_000)),
+            sibling_sigma=rng.uniform(0.05, 0.8),
+            turns=LogNormal(turns, rng.uniform(0.1, 0.6), 40) if agent else None,
+            tool_tokens=LogNormal(tool_tokens, 0.7),
+            pause_s=LogNormal(log_uniform(0.05, 20), rng.uniform(0.2, 1.0)),
+            prefix_tokens=sometimes(int(log_uniform(200, 8000)), 0.3),
+            prefixes=rng.choice([1, 1, 4, 16]),
         )
 
     replicas, n = rng.choice([2, 3, 4, 4, 8, 8, 16]), rng.choice([1, 4, 8, 8, 8, 16])
-    prompts = max(round(min(replicas * between(4, 256), 1536) / n), 1)
-    parts = [shape().workload("random", seed + (draw << 32), prompts, n) for _ in range(1 + (rng.random() < 0.2))]
+    prompts = max(round(min(replicas * log_uniform(4, 256), 1536) / n), 1)
+    parts = [shape().workload("random", seed + (draw << 32), prompts, n) for _ in range(1 + sometimes(1, 0.2))]
     tasks = [
-        dataclasses.replace(task, stem=task.stem * 2 + index)
+        dataclasses.replace(task, prefix_id=task.prefix_id * 2 + index)
         for index, part in enumerate(parts)
         for task in part.tasks[index :: len(parts)]
     ]
@@ -62,29 +75,29 @@ def random_case(seed, draw=0):
     hardware = hardware_for(*rng.choice(REPLICAS))
     hardware = dataclasses.replace(
         hardware,
-        kv_tokens=max(int(hardware.kv_tokens * between(0.25, 1)), 80_000),
-        step_tokens=rng.choice([2048, 8192, 16_384]),
-        max_requests=rng.choice([128, 256, 1024]),
-        reports=rng.random() > 0.2,
+        kv_tokens=max(int(hardware.kv_tokens * log_uniform(0.25, 1)), 80_000),
+        max_batched_tokens=rng.choice([2048, 8192, 16_384]),
+        max_seqs=rng.choice([128, 256, 1024]),
+        has_metrics=rng.random() > 0.2,
     )
     slow = [rng.choice([1, 1, 1.5, 3]) for _ in range(replicas)] if rng.random() < 0.2 else [1] * replicas
-    pool = [dataclasses.replace(hardware, costs=Costs(*(cost * factor for cost in hardware.costs))) for factor in slow]
-    return workload, pool, rng.choice([8, 32]) * (rng.random() < 0.1)
+    pool = [dataclasses.replace(hardware, costs=hardware.costs.scaled(factor)) for factor in slow]
+    return workload, pool, sometimes(rng.choice([8, 32]), 0.1)
 
 
 def simulate(case, policy):
-    workload, pool, others = case
-    return Simulation(pool, policy, others).run(workload).seconds
+    workload, pool, background_requests = case
+    return Simulation(pool, policy, background_requests).run(workload).seconds
 
 
-def race(seed):
+def time_each_policy(seed):
     return [[simulate(random_case(seed, draw), make()) for make in POLICIES.values()] for draw in range(DRAWS)]
 
 
 def random_workloads(count=200, first=3000):
     """Seeds under 3000 were used for tuning."""
     with multiprocessing.Pool() as workers:
-        draws = np.array(workers.map(race, range(int(first), int(first) + int(count)), 1))
+        draws = np.array(workers.map(time_each_policy, range(int(first), int(first) + int(count)), 1))
     for title, times in (
         (f"the geometric mean of {DRAWS} draws", np.exp(np.log(draws).mean(1))),
         ("one draw", draws[:, 0]),
@@ -99,25 +112,37 @@ def random_workloads(count=200, first=3000):
         print(table(("policy", "geometric mean", "best", "within 2%", "within 10%", "worst"), rows))
 
 
-def without_each(case):
-    case = random_case(case) if isinstance(case, int) else (SHAPES[case[0]].workload(*case), [H200] * 8, 0)
-    whole = simulate(case, Planner())
-    return [simulate(case, Planner(Mechanisms(**{f.name: False}))) / whole for f in dataclasses.fields(Mechanisms)]
+def time_mechanisms(name, seed, enabled):
+    if name == "random":
+        return simulate(random_case(3000 + seed), Planner(enabled))
+    shape, n, replicas = MECHANISM_CASES[name]
+    simulation = Simulation([H200] * replicas, Planner(enabled))
+    epochs = 2 if name == "second_epoch" else 1
+    workload = shape.workload(name, seed, n=n * epochs)
+    for epoch in range(epochs):  # each has the same prompts and other samples, and only the last is timed
+        tasks = [dataclasses.replace(task, samples=task.samples[epoch::epochs]) for task in workload.tasks]
+        seconds = simulation.run(dataclasses.replace(workload, tasks=tasks)).seconds
+    return seconds
 
 
-def mechanisms():
-    sets = {name: [(name, seed) for seed in range(3)] for name in ("scotus_xl", "reasoning", "agents")}
+def mechanisms(*names):
+    fields = [field.name for field in dataclasses.fields(Mechanisms)]
+    variants = [Mechanisms(), *(Mechanisms(**{field: False}) for field in fields)]
+    columns = {}
     with multiprocessing.Pool() as workers:
-        found = [np.array(workers.map(without_each, cases, 1)) for cases in (*sets.values(), range(3000, 3060))]
-    columns = [np.exp(np.log(ratios).mean(0)) for ratios in found] + [found[-1].max(0)]
-    rows = [
-        (f.name, *(f"{column[i] - 1:+.1%}" for column in columns)) for i, f in enumerate(dataclasses.fields(Mechanisms))
-    ]
-    print(table(("time without", *sets, "60 random", "their worst"), rows))
+        for name in names or (*MECHANISM_CASES, "random"):
+            runs = itertools.product([name], range(60 if name == "random" else DRAWS), variants)
+            times = np.reshape(workers.starmap(time_mechanisms, runs, 1), (-1, len(variants)))
+            ratios = times[:, 1:] / times[:, :1]
+            columns[name] = np.exp(np.log(ratios).mean(0))
+            if name == "random":
+                columns["worst random"] = ratios.max(0)
+    rows = [(field, *(f"{column[i] - 1:+.1%}" for column in columns.values())) for i, field in enumerate(fields)]
+    print(table(("time without", *columns), rows))
 
 
 def published():
-    """Mean rollout seconds for a step in llm-d-rl's benchmark: verl's routing, and its picker's burst profile."""
+    """Compare with the mean rollout seconds that llm-d-rl publishes for verl's routing and for its burst profile."""
     rows = []
     for name, times in {"scotus_xl": (88.44, 61.08), "arxiv": (148.2, 102.2)}.items():
         for policy, theirs in zip(("least-in-flight", "whole-groups"), times, strict=True):
@@ -133,11 +158,9 @@ def scale():
     for name in ("scotus_xl", "agents"):
         for replicas, samples in ((102, 10_000), (1024, 100_000)):
             workload = SHAPES[name].workload(name, 0, samples // 8)
-            outcome = Simulation([H200] * replicas, Planner()).run(workload)
+            result = Simulation([H200] * replicas, Planner()).run(workload)
             turns = sum(len(steps) for task in workload.tasks for steps in task.samples)
-            rows.append(
-                (name, replicas, samples, f"{outcome.seconds:.1f}", f"{outcome.scheduling_s / turns * 1e6:.0f}")
-            )
+            rows.append((name, replicas, samples, f"{result.seconds:.1f}", f"{result.scheduling_s / turns * 1e6:.0f}"))
     print(table(("workload", "replicas", "samples", "modelled seconds", "microseconds a turn"), rows))
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rollyard.bench.replay import read_recording
+from rollyard.bench.replay import read_recorded_run
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 AGENT = """
@@ -34,11 +34,11 @@ def test_bench_gives_a_table_a_plot_and_json(cli, tmp_path):
     assert len(figures["policies"]) == 5 and all(f"{p['seconds']:.1f}" in table for p in figures["policies"].values())
 
 
-def test_a_recording_has_the_runs_lengths_stems_pauses_and_speed(recorded):
-    recording = read_recording(recorded)
-    assert [(task.prompt_tokens, task.stem, task.stem_tokens) for task in recording.workload.tasks] == [
-        (350, 0, 256)
-    ] * 4
+def test_a_recording_has_the_runs_lengths_prefixes_pauses_and_speed(recorded):
+    recording = read_recorded_run(recorded)
+    prompts = [(task.prompt_tokens, task.prefix_id, task.prefix_tokens) for task in recording.workload.tasks]
+    assert prompts == [(350, 0, 256)] * 4
+    assert len(recording.workload.tasks[0].samples) == 2
     for first, second in recording.workload.tasks[0].samples:
         assert (first[:3], second[:2]) == ((80, 0, 0), (80, 20)) and 0.29 < second.pause_s < recording.seconds
     assert recording.pool[0].kv_tokens == 144_000
@@ -50,13 +50,13 @@ def test_bench_replays_a_run_on_real_engines(cli, fake, recorded):
     table = cli("bench", recorded, *engines, "--policy", "rollyard", "--policy", "round-robin")
     calls = [call for replica in replicas for call in replica.calls]
     assert "measured" in table and sum(len(call.sent) for call in calls) == 2 * 8 * 160
-    assert len({tuple(call.context[:256]) for call in calls}) == 2  # a new stem for each policy
+    assert len({tuple(call.context[:256]) for call in calls}) == 2  # a new shared prefix for each policy
 
 
 def test_plan_is_calibrated_on_the_run_and_scales_from_it(cli, recorded, tmp_path):
     cli("plan", recorded, "--replicas", "1,2", "--json", "p.json")
     same = json.loads((tmp_path / "p.json").read_text())["predictions"][0]
-    assert same == {"replicas": 1, "seconds": pytest.approx(read_recording(recorded).seconds, rel=0.1)}
+    assert same == {"replicas": 1, "seconds": pytest.approx(read_recorded_run(recorded).seconds, rel=0.1)}
     cli("plan", "arxiv", "--model", "Qwen/Qwen3-8B", "--gpu", "H100", "--prompts", 64, "--json", "p.json")
     four, eight, sixteen = (entry["seconds"] for entry in json.loads((tmp_path / "p.json").read_text())["predictions"])
     assert four > eight > sixteen > four / 4
@@ -66,9 +66,8 @@ def test_plan_is_calibrated_on_the_run_and_scales_from_it(cli, recorded, tmp_pat
 def test_bench_client_gives_each_client_the_same_work(cli, tmp_path):
     cli("bench", "client", "--prompts", 16, "--json", "c.json")
     clients = json.loads((tmp_path / "c.json").read_text())["clients"]
-    assert {name: figures["tokens"] for name, figures in clients.items()} == dict.fromkeys(
-        ("rollyard", "aiohttp", "openai"), 4096
-    )
+    tokens = {name: figures["tokens"] for name, figures in clients.items()}
+    assert tokens == {"rollyard": 4096, "aiohttp": 4096, "openai": 4096}
 
 
 @pytest.mark.parametrize(

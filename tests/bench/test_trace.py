@@ -40,11 +40,14 @@ def read(path, sessions=None, **limits):
 
 def test_a_session_keeps_its_prefixes_pauses_rewrites_and_subagents(trace):
     main, helper, other, _ = read(trace(SESSION, SESSION)).tasks
-    assert (main.prompt_tokens, main.samples) == (640, [[Step(64), Step(64, 192, 2), Step(64, 64, 30, kept=768)]])
+    assert (main.prompt_tokens, main.samples) == (
+        640,
+        [[Step(64), Step(64, 192, 2), Step(64, 64, 30, kept_tokens=768)]],
+    )
     assert helper.samples == [[Step(64, 0, 5), Step(64, 64, 1)]]
-    assert (main.stem, main.stem_tokens) == (helper.stem, 256) and other.stem != main.stem
+    assert (main.prefix_id, main.prefix_tokens) == (helper.prefix_id, 256) and other.prefix_id != main.prefix_id
     shared = read(trace(*[SESSION | {"hash_id_scope": "global"}] * 2)).tasks
-    assert shared[0].stem == shared[2].stem and shared[0].stem_tokens == 512
+    assert shared[0].prefix_id == shared[2].prefix_id and shared[0].prefix_tokens == 512
 
 
 def test_limits_cut_sessions_contexts_and_pauses(trace):
@@ -63,8 +66,8 @@ def test_the_benchmarks_own_turns_are_read_from_jsonl_and_parquet(trace, tmp_pat
 
 def test_a_replay_waits_out_the_pauses_and_finds_a_rewritten_prefix_cached(trace):
     alone = SESSION | {"requests": [r for r in SESSION["requests"] if r is not HELPER]}
-    outcome = Simulation([hardware_for("Qwen3-4B", "H200")] * 4, Planner()).run(read(trace(alone)))
-    assert 32 < outcome.seconds < 34 and outcome.cache_hits == pytest.approx((704 + 768) / (640 + 896 + 832))
+    result = Simulation([hardware_for("Qwen3-4B", "H200")] * 4, Planner()).run(read(trace(alone)))
+    assert 32 < result.seconds < 34 and result.cache_hits == pytest.approx((704 + 768) / (640 + 896 + 832))
 
 
 def test_on_real_engines_the_contexts_are_the_traces(trace, cli, fake):

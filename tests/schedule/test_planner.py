@@ -8,17 +8,15 @@ import numpy as np
 import pytest
 
 from rollyard.bench.hardware import hardware_for
-from rollyard.bench.shapes import SHAPES, Shape, Spread
+from rollyard.bench.shapes import SHAPES, LogNormal, Shape
 from rollyard.bench.simulation import Simulation
 from rollyard.bench.workload import Step, Task, Workload
 from rollyard.schedule import Ticket
 from rollyard.schedule.choice import POLICIES
-from rollyard.schedule.costs import Costs
-from rollyard.schedule.lengths import Lengths
 from rollyard.schedule.planner import Mechanisms, Planner
 
 H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)
-SLOW = dataclasses.replace(H200, costs=Costs(*(3 * cost for cost in H200.costs)))
+SLOW = dataclasses.replace(H200, costs=H200.costs.scaled(3))
 
 
 def pool(replicas, kv_tokens=None):
@@ -43,7 +41,7 @@ def end(planner, tickets, made=100):
         planner.close(ticket.sample, True)
 
 
-def places(tickets):
+def replicas_of(tickets):
     return {ticket.replica for ticket in tickets}
 
 
@@ -56,35 +54,35 @@ def test_groups_stay_whole_and_are_balanced_by_work_not_by_count():
     small = [submit(planner, group, 1000) for group in range(6)]
     large = submit(planner, 9, 7000)
     assert planner.decide(0)[:8] == large
-    assert all(len(places(tickets)) == 1 for tickets in (*small, large))
-    assert sum(places(tickets) == places(large) for tickets in small) <= 2
+    assert all(len(replicas_of(tickets)) == 1 for tickets in (*small, large))
+    assert sum(replicas_of(tickets) == replicas_of(large) for tickets in small) <= 2
 
 
-def test_prompts_that_share_a_long_stem_go_together_and_return_to_it():
-    planner, homes = pool(4), defaultdict(set)
+def test_prompts_that_share_a_long_prefix_go_together_and_return_to_it():
+    planner, used = pool(4), defaultdict(set)
     for first in (0, 100):
         batch = {
             g: submit(planner, g, 100, preamble=[1000 + g % 4] * 8000, budget=256) for g in range(first, first + 12)
         }
         planner.decide(0)
         for group, tickets in batch.items():
-            homes[group % 4] |= places(tickets)
+            used[group % 4] |= replicas_of(tickets)
             end(planner, tickets)
-    assert sorted(map(list, homes.values())) == [[0], [1], [2], [3]]
+    assert sorted(map(list, used.values())) == [[0], [1], [2], [3]]
 
 
 def test_a_group_is_spread_only_if_that_pays():
     planner = pool(4)
     cheap = [submit(planner, group, 50, budget=32_000) for group in range(8)]
     planner.decide(0)
-    assert all(len(places(tickets)) == 4 for tickets in cheap)
+    assert all(len(replicas_of(tickets)) == 4 for tickets in cheap)
     planner = pool(4)
-    dear = [submit(planner, group, 20_000, budget=64) for group in range(8)]
+    costly = [submit(planner, group, 20_000, budget=64) for group in range(8)]
     planner.decide(0)
-    assert all(len(places(tickets)) == 1 for tickets in dear)
+    assert all(len(replicas_of(tickets)) == 1 for tickets in costly)
 
 
-def test_work_waits_here_until_its_kv_fits_and_a_tool_call_keeps_its_place():
+def test_work_waits_here_until_its_kv_fits_and_a_tool_call_keeps_its_kv_reserved():
     planner = pool(1, kv_tokens=10_000)
     (first,), (second,) = (submit(planner, group, 7000 - group, n=1, last=False) for group in range(2))
     assert planner.decide(0) == [first]
@@ -124,20 +122,6 @@ def test_prompts_that_were_long_in_an_earlier_epoch_start_first():
     assert planner.decide(0)[0].group == 4
 
 
-def test_lengths_are_not_dragged_down_by_the_samples_that_finish_first():
-    rng, lengths = np.random.default_rng(0), Lengths()
-    kind = lengths.kind(4000, True)
-    true = np.exp(np.log(3000) + rng.normal(0, 0.6, (200, 1)) + rng.normal(0, 0.4, (200, 8)))
-    levels = [lengths.level(group, kind) for group in range(200)]
-    for group, sample in zip(*np.nonzero(true < 2000), strict=True):
-        levels[group].record(true[group, sample], False)
-    open_groups = np.nonzero(true >= 2000)[0]
-    for _ in range(10):
-        lengths.update(levels, open_groups, np.full(len(open_groups), 2000))
-    assert np.exp(kind.mean) == pytest.approx(3000, rel=0.15)
-    assert np.corrcoef([level.mean for level in levels], np.log(true).mean(1))[0, 1] > 0.8
-
-
 def test_costs_and_speeds_are_learned_and_kept_for_the_next_batch():
     planner, workload = Planner(), SHAPES["scotus_xl"].workload("", 0, 48)
     simulation = Simulation([H200, H200, SLOW], planner)
@@ -159,35 +143,47 @@ def test_it_beats_every_simple_policy_in_virtual_time(name, prompts):
     assert ours < (0.7 if name == "agents" else 1.0) * min(rivals)
 
 
-@pytest.mark.parametrize(("reports", "others"), [(False, 0), (True, 64)])
-def test_agents_keep_their_cache_without_metrics_and_beside_other_traffic(reports, others):
-    workload, replicas = SHAPES["agents"].workload("", 0, 32), [dataclasses.replace(H200, reports=reports)] * 2
-    unlimited = seconds(workload, replicas, Planner(Mechanisms(admission=False)), others=others)
-    assert seconds(workload, replicas, others=others) < 0.8 * unlimited
+@pytest.mark.parametrize(("has_metrics", "background_requests"), [(False, 0), (True, 64)])
+def test_agents_keep_their_cache_without_metrics_and_beside_other_traffic(has_metrics, background_requests):
+    workload, replicas = SHAPES["agents"].workload("", 0, 32), [dataclasses.replace(H200, has_metrics=has_metrics)] * 2
+    unlimited = seconds(
+        workload, replicas, Planner(Mechanisms(admission=False)), background_requests=background_requests
+    )
+    assert seconds(workload, replicas, background_requests=background_requests) < 0.8 * unlimited
 
 
-def test_a_sample_is_moved_when_that_pays_and_never_back():
-    class Watched(Planner):
+def test_questions_about_shared_documents_finish_sooner_for_knowing_the_shared_prefixes():
+    shape = Shape(LogNormal(100, 0.4), LogNormal(300, 0.45), 2048, prefix_tokens=16_000, prefixes=16)
+    workload, replicas = shape.workload("documents", 0, 128, n=4), [H200] * 4
+    assert seconds(workload, replicas) < 0.95 * seconds(workload, replicas, Planner(Mechanisms(shared_prefixes=False)))
+
+
+def test_a_sample_migrates_when_that_pays_and_never_back():
+    class RecordingPlanner(Planner):
         def decide(self, now):
             for ticket in (started := super().decide(now)):
                 paths[ticket.sample].append(ticket.replica)
             return started
 
-    paths, workload = defaultdict(list), Shape(Spread(3000, 0.1), Spread(1500, 0.8), 16_000).workload("", 0, 12)
+    paths, workload = defaultdict(list), Shape(LogNormal(3000, 0.1), LogNormal(1500, 0.8), 16_000).workload("", 0, 12)
     replicas = [H200, H200, H200, SLOW]
-    assert seconds(workload, replicas, Watched()) < 0.85 * seconds(workload, replicas, Planner(Mechanisms(moves=False)))
+    assert seconds(workload, replicas, RecordingPlanner()) < 0.85 * seconds(
+        workload, replicas, Planner(Mechanisms(migration=False))
+    )
     stays = [[replica for replica, _ in itertools.groupby(path)] for path in paths.values()]
     assert max(map(len, stays)) > 1 and all(len(stay) == len(set(stay)) for stay in stays)
 
 
 def test_without_metrics_requests_behind_long_prefills_are_not_taken_for_a_full_cache():
-    agents = Shape(Spread(600, 0.3), Spread(100, 0.3), 16_000, turns=Spread(9, 0.3, 20), given=Spread(1000, 0.7))
-    silent = dataclasses.replace(hardware_for("Qwen2.5-7B", "H20"), reports=False)
-    seconds(agents.workload("agents", 0, 14), [silent] * 3, planner := Planner())
-    assert planner.parked == 0 and all(planner.hardware(replica)[1] is None for replica in range(3))
+    agents = Shape(
+        LogNormal(600, 0.3), LogNormal(100, 0.3), 16_000, turns=LogNormal(9, 0.3, 20), tool_tokens=LogNormal(1000, 0.7)
+    )
+    no_metrics = dataclasses.replace(hardware_for("Qwen2.5-7B", "H20"), has_metrics=False)
+    seconds(agents.workload("agents", 0, 14), [no_metrics] * 3, planner := Planner())
+    assert planner.preemptions == 0 and all(planner.hardware(replica)[1] is None for replica in range(3))
 
 
-def test_the_last_sample_on_a_slow_replica_moves_to_an_idle_fast_one_and_not_to_an_idle_slow_one():
+def test_the_last_sample_on_a_slow_replica_migrates_to_an_idle_fast_one_and_not_to_an_idle_slow_one():
     answers = [[Step(300)]] * 7
     for longest in range(8):
         workload = Workload("tail", [Task(50, [*answers[:longest], [Step(8000)], *answers[longest:]])], 16_000)

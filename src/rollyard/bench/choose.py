@@ -1,10 +1,10 @@
-"""From a name, an output file or a trace to a workload."""
+"""Loads the workload that a command names: a built-in one, an output file or a trace."""
 
 import dataclasses
 import itertools
 from pathlib import Path
 
-from rollyard.bench.replay import Recording, read_recording
+from rollyard.bench.replay import RecordedRun, read_recorded_run
 from rollyard.bench.shapes import SHAPES
 from rollyard.bench.trace import read_trace
 from rollyard.bench.workload import Workload
@@ -14,8 +14,11 @@ from rollyard.store.output import is_output
 
 def choose_workload(
     name: str, prompts: int | None, n: int, seed: int, max_context: int | None = None, max_pause_s: float | None = None
-) -> tuple[Workload, Recording | None]:
-    """A recorded batch is cut or repeated to reach `prompts`, and a trace is cut to that many sessions."""
+) -> tuple[Workload, RecordedRun | None]:
+    """Return the workload, and the run that it came from, if any.
+
+    A recorded batch is cut or repeated to reach `prompts`, and a trace is cut to that many sessions.
+    """
     shape, path = SHAPES.get(name.lower().replace("-", "_")), Path(name)
     if not (shape or path.is_file()):
         raise InputError(f"{name} is neither an output file, a trace nor a workload; those are {', '.join(SHAPES)}")
@@ -25,6 +28,6 @@ def choose_workload(
         raise InputError(f"--max-context and --max-pause are for a trace, and {name} is none")
     if shape:
         return shape.workload(name, seed, prompts, n), None
-    recording = read_recording(path)
-    tasks = list(itertools.islice(itertools.cycle(recording.workload.tasks), prompts or len(recording.workload.tasks)))
-    return dataclasses.replace(recording.workload, tasks=tasks), recording
+    recorded = read_recorded_run(path)
+    tasks = list(itertools.islice(itertools.cycle(recorded.workload.tasks), prompts or len(recorded.workload.tasks)))
+    return dataclasses.replace(recorded.workload, tasks=tasks), recorded

@@ -1,4 +1,4 @@
-"""What a client costs: the same streamed answers through rollyard, aiohttp alone and the openai package."""
+"""Measures the CPU that rollyard, aiohttp alone and the openai package need to read the same streamed answers."""
 
 import asyncio
 import contextlib
@@ -24,8 +24,8 @@ PROMPT_TOKENS, EVENTS, EVENT_TOKENS = 1000, 16, 16
 _BODY = {"model": "m", "max_tokens": EVENTS * EVENT_TOKENS, "logprobs": 0, "stream": True}
 
 
-def serve(descriptor: int, count: int, size: int) -> None:
-    """vLLM's `/v1/completions`, which all three can speak, with no model behind it. It ends with its parent."""
+def serve(listener_fd: int, count: int, size: int) -> None:
+    """Serve vLLM's `/v1/completions`, which all three clients speak, with no model, until the parent process ends."""
 
     def event(finish: str | None) -> bytes:
         choice = {"index": 0, "text": "", "token_ids": [1234] * size, "finish_reason": finish}
@@ -34,7 +34,7 @@ def serve(descriptor: int, count: int, size: int) -> None:
 
     events = [event(None)] * (count - 1) + [event("length") + b"data: [DONE]\n\n"]
 
-    async def answer(request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
         await request.read()
         if request.path != "/v1/completions":
             pages = {"/v1/models": {"data": [{"id": "m"}]}, "/version": {"version": "0.32.0"}}
@@ -46,8 +46,8 @@ def serve(descriptor: int, count: int, size: int) -> None:
         return response
 
     async def main() -> None:
-        await (runner := web.ServerRunner(web.Server(answer, access_log=None))).setup()
-        await web.SockSite(runner, socket.socket(fileno=descriptor), backlog=4096).start()
+        await (runner := web.ServerRunner(web.Server(handle, access_log=None))).setup()
+        await web.SockSite(runner, socket.socket(fileno=listener_fd), backlog=4096).start()
         await asyncio.to_thread(sys.stdin.read)
 
     uvloop.run(main())
@@ -68,42 +68,39 @@ async def _rollyard(url: str, prompts: np.ndarray) -> int:
 
 
 async def _aiohttp(url: str, prompts: np.ndarray) -> int:
-    async def one(prompt: np.ndarray) -> int:
-        async with http.post(
-            f"{url}/v1/completions", data=msgspec.json.encode(_BODY | {"prompt": prompt.tolist()})
-        ) as reply:
+    async def request(prompt: np.ndarray) -> int:
+        body = msgspec.json.encode(_BODY | {"prompt": prompt.tolist()})
+        async with http.post(f"{url}/v1/completions", data=body) as reply:
             events = [msgspec.json.decode(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
         return sum(len(event["choices"][0]["token_ids"]) for event in events)
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-        return sum(await asyncio.gather(*map(one, prompts)))
+        return sum(await asyncio.gather(*map(request, prompts)))
 
 
 async def _openai(url: str, prompts: np.ndarray) -> int:
-    async def one(prompt: np.ndarray) -> int:
+    async def request(prompt: np.ndarray) -> int:
         chunks = await client.completions.create(prompt=prompt.tolist(), **_BODY)
         return sum([len(chunk.choices[0].token_ids) async for chunk in chunks])
 
     async with sys.modules["openai"].AsyncOpenAI(base_url=f"{url}/v1", api_key="none") as client:
-        return sum(await asyncio.gather(*map(one, prompts)))
+        return sum(await asyncio.gather(*map(request, prompts)))
 
 
 def compare_clients(requests: int) -> dict[str, dict[str, Any]]:
-    """Seconds on the clock and of this process's CPU, after imports and a small round to warm up."""
+    """Return each client's wall and CPU seconds, measured after imports and a small round to warm up."""
     clients: dict[str, Callable[[str, np.ndarray], Awaitable[int]]] = {"rollyard": _rollyard, "aiohttp": _aiohttp}
     if importlib.util.find_spec("openai"):
         importlib.import_module("openai")
         clients["openai"] = _openai
     allow_sockets(requests)  # for the server too
-    prompts, figures = np.random.default_rng(0).integers(10, 50_000, (requests, PROMPT_TOKENS)), {}
+    prompts = np.random.default_rng(0).integers(10, 50_000, (requests, PROMPT_TOKENS))
 
     async def timed(client: Callable[[str, np.ndarray], Awaitable[int]], url: str) -> dict[str, Any]:
         await client(url, prompts[:2])
-        began, cpu = time.monotonic(), time.process_time()
+        started, cpu = time.monotonic(), time.process_time()
         tokens = await client(url, prompts)
-        return {"seconds": time.monotonic() - began, "cpu_seconds": time.process_time() - cpu, "tokens": tokens}
+        return {"seconds": time.monotonic() - started, "cpu_seconds": time.process_time() - cpu, "tokens": tokens}
 
     with bare_server() as url:
-        for name, client in clients.items():
-            figures[name] = uvloop.run(timed(client, url))
-    return figures
+        return {name: uvloop.run(timed(client, url)) for name, client in clients.items()}

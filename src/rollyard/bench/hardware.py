@@ -1,4 +1,4 @@
-"""A replica's costs from a model's shape and a GPU's data sheet."""
+"""Estimates a replica's costs from a model's shape and a GPU's data sheet."""
 
 import json
 from pathlib import Path
@@ -27,13 +27,13 @@ GPUS = {
     "mi300x": Gpu(192, 5.3, 1307),
 }
 # The share of the data sheet that each part reaches. Decodes of one group find their prompt's KV in the L2 cache.
-WEIGHT_READS, KV_READS, DENSE, ATTENTION = 0.8, 1.0, 0.6, 0.5
-LAYER_S = 50e-6  # launches and scheduling
+WEIGHT_READ_SHARE, KV_READ_SHARE, MATMUL_SHARE, ATTENTION_SHARE = 0.8, 1.0, 0.6, 0.5
+LAYER_S = 50e-6  # for kernel launches and scheduling
 RESERVED_GB = 1.5
 
 _FIELDS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-# Known without a download. All have heads of width 128.
-_SHAPES = {
+# These need no download. Each row has the fields above, `vocab_size` and `tie_word_embeddings`.
+_KNOWN_MODELS = {
     "qwen3-4b": (36, 2560, 9728, 32, 8, 151_936, True),
     "qwen3-8b": (36, 4096, 12288, 32, 8, 151_936, False),
     "qwen3-32b": (64, 5120, 25600, 64, 8, 151_936, False),
@@ -46,51 +46,47 @@ _SHAPES = {
 def _config(model: str) -> dict[str, Any]:
     name = model.rstrip("/").rpartition("/")[2].lower().removesuffix("-instruct").removesuffix("-base")
     path = Path(model) / "config.json"
-    if name in _SHAPES and not path.exists():
-        return dict(zip((*_FIELDS, "vocab_size", "tie_word_embeddings"), _SHAPES[name], strict=True)) | {
-            "head_dim": 128
-        }
+    if name in _KNOWN_MODELS and not path.exists():
+        names = (*_FIELDS, "vocab_size", "tie_word_embeddings")
+        return dict(zip(names, _KNOWN_MODELS[name], strict=True), head_dim=128)
     try:
         if not path.exists():
             path = Path(require("huggingface_hub", "A model on the hub", "chat").hf_hub_download(model, "config.json"))
         config = json.loads(path.read_bytes())
         return dict(config | config.get("text_config", {}))
     except Exception as error:
-        known = ", ".join(_SHAPES)
-        raise InputError(
-            f"{model} has no config.json to read ({describe(error)}); known without one: {known}"
-        ) from error
+        hint = f"known without one: {', '.join(_KNOWN_MODELS)}"
+        raise InputError(f"{model} has no config.json to read ({describe(error)}); {hint}") from error
 
 
 def hardware_for(model: str, gpu: str, gpus: int = 1, memory_share: float = 0.9) -> Hardware:
-    """One replica in bf16 on this many GPUs, which are taken to share the work perfectly."""
-    card = GPUS.get(gpu.lower().replace(" ", "").removeprefix("nvidia").lstrip("-"))
-    if card is None:
+    """Return one replica in bf16 on this many GPUs, which are taken to share the work perfectly."""
+    sheet = GPUS.get(gpu.lower().replace(" ", "").removeprefix("nvidia").lstrip("-"))
+    if sheet is None:
         raise InputError(f"the GPU {gpu!r} is not known; these are: {', '.join(GPUS)}")
     config = _config(model)
     try:
-        layers, hidden, inner, heads, vocabulary = (int(config[name]) for name in (*_FIELDS[:4], "vocab_size"))
+        layers, hidden, intermediate, heads, vocabulary = (int(config[name]) for name in (*_FIELDS[:4], "vocab_size"))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the config of {model} lacks {error}, so its costs cannot be worked out") from error
-    width, key_heads = config.get("head_dim") or hidden // heads, config.get("num_key_value_heads") or heads
-    attention, feed = (
-        2 * hidden * width * (heads + key_heads),
-        3 * hidden * (config.get("moe_intermediate_size") or inner),
-    )
+    head_dim = config.get("head_dim") or hidden // heads
+    kv_heads = config.get("num_key_value_heads") or heads
+    attention = 2 * hidden * head_dim * (heads + kv_heads)
+    mlp = 3 * hidden * (config.get("moe_intermediate_size") or intermediate)
     experts = config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts") or 1
-    active = layers * (attention + feed * (config.get("num_experts_per_tok") or 1)) + vocabulary * hidden
-    read = layers * (attention + feed * experts) + vocabulary * hidden
-    stored = read + vocabulary * hidden * (not config.get("tie_word_embeddings"))
+    active_params = layers * (attention + mlp * (config.get("num_experts_per_tok") or 1)) + vocabulary * hidden
+    read_params = layers * (attention + mlp * experts) + vocabulary * hidden
+    stored_params = read_params if config.get("tie_word_embeddings") else read_params + vocabulary * hidden
     latent = config.get("kv_lora_rank") and config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)
-    kv_bytes = 2 * layers * (latent or 2 * key_heads * width)
-    free = gpus * (card.memory_gb * memory_share - RESERVED_GB) * 1e9 - 2 * stored
-    if free < 4096 * kv_bytes:
+    kv_bytes = 2 * layers * (latent or 2 * kv_heads * head_dim)
+    free_bytes = gpus * (sheet.memory_gb * memory_share - RESERVED_GB) * 1e9 - 2 * stored_params
+    if free_bytes < 4096 * kv_bytes:
         raise InputError(f"{model} leaves no room for a KV cache on {gpus} {gpu}: raise --tp or --memory-share")
-    bandwidth, flops = gpus * card.terabytes_per_s * 1e12, gpus * card.teraflops * 1e12
+    bandwidth, flops = gpus * sheet.terabytes_per_s * 1e12, gpus * sheet.teraflops * 1e12
     costs = Costs(
-        step_s=2 * read / (WEIGHT_READS * bandwidth) + layers * LAYER_S,
-        token_s=2 * active / (DENSE * flops),
-        read_s=kv_bytes / (KV_READS * bandwidth),
-        pair_s=4 * layers * heads * width / (ATTENTION * flops),
+        step_s=2 * read_params / (WEIGHT_READ_SHARE * bandwidth) + layers * LAYER_S,
+        token_s=2 * active_params / (MATMUL_SHARE * flops),
+        read_s=kv_bytes / (KV_READ_SHARE * bandwidth),
+        pair_s=4 * layers * heads * head_dim / (ATTENTION_SHARE * flops),
     )
-    return Hardware(costs, int(free / kv_bytes))
+    return Hardware(costs, int(free_bytes / kv_bytes))

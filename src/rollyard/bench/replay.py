@@ -1,4 +1,4 @@
-"""An output file as a workload, and as a measurement of the pool that made it."""
+"""Reads an output file as a workload, and as a measurement of the pool that made it."""
 
 import itertools
 import math
@@ -9,17 +9,19 @@ from rollyard.bench.replica import Hardware
 from rollyard.bench.workload import Step, Task, Workload
 from rollyard.errors import InputError
 from rollyard.schedule.costs import FIRST_GUESS, Costs
-from rollyard.schedule.prefixes import Prefixes
+from rollyard.schedule.prefixes import PrefixTable
 from rollyard.seeds import digest
 from rollyard.store.output import read_about, read_records
 from rollyard.store.records import Record
 from rollyard.types import Tokens
 
-UNKNOWN_KV_TOKENS = 10_000_000  # a cache that never filled, and did not say its size
+UNKNOWN_KV_TOKENS = 10_000_000  # stands for a cache that never filled, and did not report its size
 
 
 @dataclass(frozen=True, slots=True)
-class Recording:
+class RecordedRun:
+    """What an output file says of its batch and its replicas."""
+
     workload: Workload
     pool: list[Hardware]  # as the scheduler had learned it by the end
     seconds: float  # in which some request was open or some tool ran
@@ -30,27 +32,30 @@ def _steps(record: Record) -> list[Step]:
     # The pause before a turn is the gap before the request that first had its context.
     pairs = list(itertools.pairwise(event for event in record.events if event.kind == "request"))
     pauses = {b.prompt_tokens: max(b.queued - a.end, 0.0) for a, b in reversed(pairs)}
-    steps, context, given = [], len(record.prompt_ids) // 4, 0
+    steps, context, tool_tokens = [], len(record.array("prompt_ids")), 0
     for sampled, size in runs:
         if sampled:
-            steps.append(Step(size, given, pauses.get(context, 0.0)))
-        context, given = context + size, size
+            steps.append(Step(size, tool_tokens, pauses.get(context, 0.0)))
+        context += size
+        tool_tokens = size
     return steps
 
 
-def tasks_with_stems(groups: list[tuple[Tokens, list[list[Step]]]]) -> list[Task]:
-    prefixes = Prefixes()
-    noted = [prefixes.note(index, prompt) for index, (prompt, _) in enumerate(groups)]
-    stems: dict[object, int] = {}
+def tasks_from_prompts(groups: list[tuple[Tokens, list[list[Step]]]]) -> list[Task]:
+    """Turn prompts and their samples into tasks, finding the prefixes that the prompts share."""
+    table = PrefixTable()
+    all_hashes = [table.add(index, prompt) for index, (prompt, _) in enumerate(groups)]
+    ids: dict[object, int] = {}
     tasks = []
-    for keys, (prompt, samples) in zip(noted, groups, strict=True):
-        stem = prefixes.split(keys, len(prompt))[0]
-        tasks.append(Task(len(prompt), samples, stems.setdefault(stem, len(stems)), stem.tokens if stem else 0))
+    for hashes, (prompt, samples) in zip(all_hashes, groups, strict=True):
+        shared, _ = table.lookup(hashes, len(prompt))
+        prefix_id = ids.setdefault(shared, len(ids))
+        tasks.append(Task(len(prompt), samples, prefix_id=prefix_id, prefix_tokens=shared.tokens if shared else 0))
     return tasks
 
 
-def read_recording(path: Path) -> Recording:
-    """A segment after the first becomes a sample of its own."""
+def read_recorded_run(path: Path) -> RecordedRun:
+    """Read an output file. Each segment after a sample's first becomes a sample of its own."""
     about, spans = read_about(path), []
     groups: dict[int, tuple[Tokens, list[list[Step]]]] = {}
     for record in read_records(path):
@@ -60,21 +65,23 @@ def read_recording(path: Path) -> Recording:
             spans += [(record.events[0].queued, record.events[-1].end)] if record.events else []
     if not groups:
         raise InputError(f"{path} has no generated tokens to replay")
-    tasks = tasks_with_stems(list(groups.values()))
-    longest = max(sum(step.given + step.generated for step in steps) for task in tasks for steps in task.samples)
-    workload = Workload(path.name, tasks, max(about.get("settings", {}).get("max_tokens", 0), longest))
+    tasks = tasks_from_prompts(list(groups.values()))
+    longest = max(sum(step.tool_tokens + step.generated for step in steps) for task in tasks for steps in task.samples)
+    settings = about.get("settings", {})
+    workload = Workload(path.name, tasks, max(settings.get("max_tokens", 0), longest))
     learned = {entry["replica"]: entry for entry in about.get("timeline", ()) if entry["event"] == "costs"}
     pool = [
-        Hardware(Costs(*(entry[name] for name in Costs._fields)), entry["kv_tokens"] or UNKNOWN_KV_TOKENS)
+        Hardware(Costs._make(entry[name] for name in Costs._fields), entry["kv_tokens"] or UNKNOWN_KV_TOKENS)
         for entry in learned.values()
     ]
-    replicas = len(about.get("settings", {}).get("engines", ())) or 1
-    return Recording(workload, pool or [Hardware(FIRST_GUESS, UNKNOWN_KV_TOKENS)] * replicas, _covered_s(spans))
+    replicas = len(settings.get("engines", ())) or 1
+    return RecordedRun(workload, pool or [Hardware(FIRST_GUESS, UNKNOWN_KV_TOKENS)] * replicas, _covered_s(spans))
 
 
 def _covered_s(spans: list[tuple[float, float]]) -> float:
-    """Leaves out the time for which a resumed run had been stopped."""
+    """Return the length of the spans' union, which leaves out the time for which a resumed run was stopped."""
     seconds, reached = 0.0, -math.inf
     for start, end in sorted(spans):
-        seconds, reached = seconds + max(end - max(start, reached), 0), max(reached, end)
+        seconds += max(end - max(start, reached), 0)
+        reached = max(reached, end)
     return seconds

@@ -1,6 +1,6 @@
-"""A simulated engine: continuous batching, chunked prefill, a prefix cache and preemption, in virtual time.
+"""A simulated engine with continuous batching, chunked prefill, a prefix cache and preemption, in virtual time.
 
-A run of steps in which every request decodes is computed at once, so the cost is for each request and not each token.
+A run of steps in which every request decodes is computed at once, so simulating costs time per request, not per token.
 """
 
 import heapq
@@ -14,200 +14,212 @@ from typing import Any
 from rollyard.schedule.costs import Costs
 from rollyard.types import Role
 
+CachePart = tuple[Hashable, int]  # the key and the length of a stretch of tokens that is cached as one
+
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """The speed and the limits of one simulated replica."""
+
     costs: Costs
     kv_tokens: int
-    step_tokens: int = 8192
-    max_requests: int = 1024
+    max_batched_tokens: int = 8192
+    max_seqs: int = 1024
     block_tokens: int = 16  # a cache hit is a whole number of these
-    reports: bool = True  # whether it has metrics
+    has_metrics: bool = True
     role: Role = "both"
 
 
-@dataclass(slots=True, eq=False)
-class Request:
-    """`shared` names the parts of its prompt, with their lengths, and `own` what has followed the prompt."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class SimulatedRequest:
+    """One request, whose context is a prompt that others may share and then a response of its own."""
 
-    shared: list[tuple[Hashable, int]]
-    own: Hashable
-    own_tokens: int
-    want: int
+    prompt_parts: list[CachePart]
+    response_key: Hashable
+    response_tokens: int  # from earlier requests
+    max_tokens: int
     owner: Any = None
-    made: int = 0  # up to date only while it is not decoding
-    cached: int | None = None
-    base: int | None = None  # while it decodes: the replica's step count, less `made`
-    unfilled: int = 0
-    prompt: int = 0
-    received: bool = False  # its KV comes from a prefill replica, until it is preempted
+    remote_prefill: bool = False  # its KV comes from a prefill replica, unless it is preempted
+    generated: int = 0  # up to date only while it is not decoding
+    first_step: int | None = None  # while it decodes: the replica's step count, less `generated`
+    cached_tokens: int | None = None  # when it was first admitted
+    prompt_tokens: int = 0
+    uncomputed_tokens: int = 0
+
+    @property
+    def context_tokens(self) -> int:
+        return self.prompt_tokens + self.response_tokens + self.generated
+
+    def parts(self) -> list[CachePart]:
+        return [*self.prompt_parts, (self.response_key, self.response_tokens + self.generated)]
+
+    def generated_at(self, steps: int) -> int:
+        """Return how many tokens it had generated when its replica had made this many steps."""
+        return self.generated if self.first_step is None else max(steps - self.first_step, self.generated)
 
 
 class SimulatedReplica:
-    """`begin` starts a run of steps and says when it ends; `end` applies it. `cut` shortens a run of decodes."""
+    """One engine. Add requests to `waiting`, call `wake`, and call `finish_steps` at the time that it returns."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.waiting: deque[Request] = deque()
-        self.running: dict[Request, None] = {}
-        self.used = self.asked = self.hit = self.preempted = self.steps = 0
-        self.ends_at: float | None = None
-        self._filling: Request | None = None
-        self._filled: list[Request] = []
-        self.begun: list[Request] = []  # those that got their first token in the last run
-        self._held: dict[Hashable, int] = {}  # how many running requests use each shared part
-        self._idle: OrderedDict[Hashable, int] = OrderedDict()
-        self._idle_tokens = self._decoding = self._contexts = self._run_steps = 0
-        self._finishes: list[tuple[int, int, Request]] = []
-        self._order = itertools.count()
-        self._began = self._first_s = self._rise_s = 0.0
-
-    def made(self, request: Request, steps: int) -> int:
-        """Its tokens when the replica had made this many steps."""
-        return request.made if request.base is None else max(steps - request.base, request.made)
+        self.waiting: deque[SimulatedRequest] = deque()
+        self.running: dict[SimulatedRequest, None] = {}
+        self.prefilled: list[SimulatedRequest] = []  # those whose prefill ends in the current or the last run
+        self.steps = self.used_tokens = self.preemptions = 0
+        self.asked = self.hit = 0  # the tokens that were looked up in the prefix cache, and those that were found
+        self._prefilling: SimulatedRequest | None = None
+        self._ref_counts: dict[Hashable, int] = {}  # how many running requests use each part
+        self._evictable: OrderedDict[Hashable, int] = OrderedDict()  # the cached tokens of each unused part
+        self._evictable_tokens = self._decoding = self._decoding_context = 0
+        self._finishes: list[tuple[int, int, SimulatedRequest]] = []  # a heap, by each request's last step
+        self._tiebreak = itertools.count()
+        # The current run of steps, if any. Each step takes `_step_increase_s` longer than the one before.
+        self._run_steps = 0
+        self._run_started = self._first_step_s = self._step_increase_s = 0.0
 
     def steps_at(self, now: float) -> int:
-        if self.ends_at is None or self._run_steps == 1:
+        """Return how many steps are complete, at a time before the end of the current run."""
+        if self._run_steps <= 1:
             return self.steps
-        return self.steps + min(int(self._steps_in(now - self._began)), self._run_steps - 1)
+        seconds, linear = now - self._run_started, self._first_step_s - self._step_increase_s / 2
+        steps = 2 * seconds / (linear + math.sqrt(linear * linear + 2 * self._step_increase_s * seconds))
+        return self.steps + min(int(steps), self._run_steps - 1)
 
-    def begin(self, now: float) -> float | None:
-        hardware, tight = self.hardware, False
-        while self.used + self._decoding > hardware.kv_tokens and len(self.running) > 1:
-            self.drop(youngest := next(reversed(self.running)))
-            self.waiting.appendleft(youngest)
-            self.preempted, tight = self.preempted + 1, True
-        step_s, token_s, read_s, _ = costs = hardware.costs
-        budget, prefill_s = hardware.step_tokens - self._decoding, 0.0
-        while budget > 0 and (self._filling or (not tight and self._admit())):
-            request = self._filling
-            assert request
-            count, start = (
-                min(request.unfilled, budget),
-                request.prompt + request.own_tokens + request.made - request.unfilled,
-            )
-            prefill_s += costs.prefill_s(start, start + count)
-            request.unfilled, budget = request.unfilled - count, budget - count
-            if not request.unfilled:
-                self._filled.append(request)
-                self._filling = None
-        if not self.running:
-            return None
-        self._began, self._run_steps = now, 1
-        self._first_s = step_s + token_s * self._decoding + read_s * self._contexts + prefill_s
-        self._rise_s = read_s * self._decoding
-        if not (self._filled or self._filling or tight):
-            room = (hardware.kv_tokens - self.used) // self._decoding
-            self._run_steps = max(min(self._next_finish() - self.steps, room), 1)
-        return self._set_end()
+    def wake(self, now: float) -> float | None:
+        """Start a run of steps, or cut the current one after the step under way. Return its end, or None if idle."""
+        steps = self.steps_at(now) - self.steps + 1 if self._run_steps else self._start_run(now)
+        self._run_steps = steps
+        ends_at = self._run_started + steps * self._first_step_s + self._step_increase_s * steps * (steps - 1) / 2
+        return max(ends_at, now) if steps else None
 
-    def cut(self, now: float) -> float:
-        """End the run with the step that is under way."""
-        self._run_steps = self.steps_at(now) - self.steps + 1
-        return max(self._set_end(), now)
-
-    def end(self) -> list[Request]:
-        """Returns the requests that have finished."""
-        self.ends_at = None
+    def finish_steps(self) -> list[SimulatedRequest]:
+        """Apply the current run, and return the requests that have finished."""
         self.steps += self._run_steps
-        self.used += self._run_steps * self._decoding
-        self._contexts += self._run_steps * self._decoding
-        for request in self._filled:
-            request.made += 1
-            request.base = self.steps - request.made
-            self.used, self._decoding = self.used + 1, self._decoding + 1
-            self._contexts += request.prompt + request.own_tokens + request.made
-            heapq.heappush(self._finishes, (request.base + request.want, next(self._order), request))
-        self.begun, self._filled = self._filled, []
+        self.used_tokens += self._run_steps * self._decoding + len(self.prefilled)
+        self._decoding_context += self._run_steps * self._decoding
+        self._decoding += len(self.prefilled)
+        self._run_steps = 0
+        for request in self.prefilled:
+            request.generated += 1
+            request.first_step = self.steps - request.generated
+            self._decoding_context += request.context_tokens
+            heapq.heappush(self._finishes, (request.first_step + request.max_tokens, next(self._tiebreak), request))
         self._evict()
         done = []
         while self._next_finish() <= self.steps:
             done.append(request := heapq.heappop(self._finishes)[2])
-            self.drop(request)
+            self.remove(request)
         return done
 
-    def drop(self, request: Request) -> None:
-        """Between runs: take a request out. What it has computed stays cached."""
+    def remove(self, request: SimulatedRequest) -> None:
+        """Take a request out, between runs. What it has computed stays cached."""
         if request not in self.running:
             self.waiting.remove(request)
             return
         del self.running[request]
-        if request.base is not None:
-            request.made, request.base = self.steps - request.base, None
+        if request.first_step is not None:
+            request.generated, request.first_step = self.steps - request.first_step, None
             self._decoding -= 1
-            self._contexts -= request.prompt + request.own_tokens + request.made
-        if request is self._filling:
-            self._filling = None
-        missing = request.unfilled
-        for key, tokens in [(request.own, request.own_tokens + request.made), *reversed(request.shared)]:
-            if (holders := self._held.pop(key, 1)) > 1:
-                self._held[key] = holders - 1
+            self._decoding_context -= request.context_tokens
+        if request is self._prefilling:
+            self._prefilling = None
+        missing = request.uncomputed_tokens
+        for key, tokens in reversed(request.parts()):
+            if (users := self._ref_counts.pop(key, 1)) > 1:
+                self._ref_counts[key] = users - 1
                 continue
-            self.used -= tokens
+            self.used_tokens -= tokens
             if tokens > missing:
-                self._idle[key] = tokens - missing
-                self._idle_tokens += tokens - missing
+                self._evictable[key] = tokens - missing
+                self._evictable_tokens += tokens - missing
             missing = max(missing - tokens, 0)
 
-    def rename(self, parts: list[tuple[Hashable, int]], key: Hashable, most: int) -> None:
-        """Up to `most` of what is cached of these parts, from their start, is now the start of the part `key`."""
+    def rekey(self, parts: list[CachePart], key: Hashable, max_tokens: int) -> None:
+        """Make up to `max_tokens` of what is cached of these parts, from their start, the start of the part `key`."""
         found = 0
-        for old, tokens in parts:
-            if taken := min(self._idle.get(old, 0), most - found):
-                self._idle[old] -= taken
-                self._idle[key] = found = found + taken
+        for old_key, tokens in parts:
+            if taken := min(self._evictable.get(old_key, 0), max_tokens - found):
+                found += taken
+                self._evictable[old_key] -= taken
+                self._evictable[key] = found
             if taken < tokens:
                 break
 
-    def _admit(self) -> bool:
+    def _start_run(self, now: float) -> int:
+        """Preempt, admit and prefill for the next step, and return how many steps can run before anything changes."""
+        hardware, costs = self.hardware, self.hardware.costs
+        preempted = False
+        while self.used_tokens + self._decoding > hardware.kv_tokens and len(self.running) > 1:
+            self.remove(youngest := next(reversed(self.running)))
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            preempted = True
+        budget, prefill_s = hardware.max_batched_tokens - self._decoding, 0.0
+        self.prefilled = []
+        while budget > 0 and (request := self._prefilling or (None if preempted else self._admit())):
+            start, chunk = request.context_tokens - request.uncomputed_tokens, min(request.uncomputed_tokens, budget)
+            prefill_s += costs.prefill_s(start, start + chunk)
+            budget -= chunk
+            request.uncomputed_tokens -= chunk
+            self._prefilling = request if request.uncomputed_tokens else None
+            if not request.uncomputed_tokens:
+                self.prefilled.append(request)
+        if not self.running:
+            return 0
+        self._run_started = now
+        decode_s = costs.step_s + costs.token_s * self._decoding + costs.read_s * self._decoding_context
+        self._first_step_s, self._step_increase_s = decode_s + prefill_s, costs.read_s * self._decoding
+        if self.prefilled or self._prefilling or preempted:
+            return 1
+        return max(min(self._next_finish() - self.steps, (hardware.kv_tokens - self.used_tokens) // self._decoding), 1)
+
+    def _admit(self) -> SimulatedRequest | None:
         hardware = self.hardware
-        if not self.waiting or len(self.running) >= hardware.max_requests:
-            return False
+        if not self.waiting or len(self.running) >= hardware.max_seqs:
+            return None
         request = self.waiting[0]
-        parts = [*request.shared, (request.own, request.own_tokens + request.made)]
-        needed = sum(tokens for key, tokens in parts if key not in self._held)
-        if self.running and self.used + self._decoding + len(self._filled) + needed >= hardware.kv_tokens:
-            return False
+        parts = request.parts()
+        needed = sum(tokens for key, tokens in parts if key not in self._ref_counts)
+        if self.running and self.used_tokens + self._decoding + len(self.prefilled) + needed >= hardware.kv_tokens:
+            return None
         context = hit = 0
         for key, tokens in parts:
-            found = tokens if key in self._held else self._idle.pop(key, 0)
-            self._idle_tokens -= 0 if key in self._held else found
-            self._held[key] = self._held.get(key, 0) + 1
-            hit += min(found, tokens) if hit == context else 0
+            found = tokens
+            if key not in self._ref_counts:
+                found = self._evictable.pop(key, 0)
+                self._evictable_tokens -= found
+            self._ref_counts[key] = self._ref_counts.get(key, 0) + 1
+            if hit == context:
+                hit += min(found, tokens)
             context += tokens
         hit = min(hit, context - 1) // hardware.block_tokens * hardware.block_tokens
-        request.prompt, request.unfilled = context - parts[-1][1], context - hit
-        if request.cached is None:
-            request.cached, self.asked, self.hit = hit, self.asked + context, self.hit + hit
-            request.unfilled = 1 if request.received else request.unfilled
-        self.used += needed
+        request.prompt_tokens, request.uncomputed_tokens = context - parts[-1][1], context - hit
+        if request.cached_tokens is None:
+            request.cached_tokens = hit
+            self.asked += context
+            self.hit += hit
+            if request.remote_prefill:
+                request.uncomputed_tokens = 1
+        self.used_tokens += needed
         self._evict()
         self.running[self.waiting.popleft()] = None
-        self._filling = request
-        return True
+        return request
 
     def _evict(self) -> None:
-        while self._idle and (excess := self.used + self._idle_tokens - self.hardware.kv_tokens) > 0:
-            key, tokens = next(iter(self._idle.items()))
-            self._idle_tokens -= min(tokens, excess)
+        while self._evictable and (excess := self.used_tokens + self._evictable_tokens - self.hardware.kv_tokens) > 0:
+            key, tokens = next(iter(self._evictable.items()))
+            self._evictable_tokens -= min(tokens, excess)
             if tokens > excess:
-                self._idle[key] = tokens - excess
+                self._evictable[key] = tokens - excess
             else:
-                del self._idle[key]
+                del self._evictable[key]
 
     def _next_finish(self) -> int:
+        """Return the step at which the next request finishes, dropping the entries of any that were removed."""
         while self._finishes:
             step, _, request = self._finishes[0]
-            if request.base is not None and request.base + request.want == step:
+            if request.first_step is not None and request.first_step + request.max_tokens == step:
                 return step
             heapq.heappop(self._finishes)
         return 1 << 62
-
-    def _set_end(self) -> float:
-        steps = self._run_steps
-        self.ends_at = self._began + steps * self._first_s + self._rise_s * steps * (steps - 1) / 2
-        return self.ends_at
-
-    def _steps_in(self, seconds: float) -> float:
-        linear = self._first_s - self._rise_s / 2
-        return 2 * seconds / (linear + math.sqrt(linear * linear + 2 * self._rise_s * seconds))

@@ -1,30 +1,32 @@
-"""A batch of rollouts as lengths and pauses, with no text."""
+"""A batch of rollouts described by its lengths and pauses, with no text, and the result of running one."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class Step(NamedTuple):
-    """One turn: a pause, the tokens that a tool gave in it, and then the model's."""
+    """One turn: a pause, the tokens that a tool returned after it, and then the tokens that the model generated."""
 
     generated: int
-    given: int = 0
+    tool_tokens: int = 0
     pause_s: float = 0.0
-    kept: int | None = None  # if the context is rewritten: how much of its start stays, before what is given
+    kept_tokens: int | None = None  # if the context is rewritten: how much of its start stays before the tool's tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """One prompt, which begins with `stem_tokens` that other tasks with the same `stem` also have."""
+    """One prompt and its samples. All tasks with the same `prefix_id` begin with the same `prefix_tokens`."""
 
     prompt_tokens: int
     samples: list[list[Step]]
-    stem: int = 0
-    stem_tokens: int = 0
+    prefix_id: int = 0
+    prefix_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """One batch. `max_tokens` is the budget of each sample."""
+
     name: str
     tasks: list[Task]
     max_tokens: int
@@ -37,9 +39,14 @@ class Workload:
     def has_agent(self) -> bool:
         return any(len(steps) > 1 for task in self.tasks for steps in task.samples)
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.samples:,} samples of {len(self.tasks):,} prompts"
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RunResult:
+    """How one policy did on one workload. The fields are the keys in the JSON of `bench`."""
+
     seconds: float
     cache_hits: float | None
     preempted: int | None

@@ -1,12 +1,15 @@
-"""`rollyard bench`."""
+"""The command `rollyard bench`, which compares policies, clients or vLLM's executors."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rollyard.cli import options
 from rollyard.errors import InputError
+
+if TYPE_CHECKING:
+    from rollyard.bench.executors import ExecutorBenchmark
 
 
 def bench(
@@ -35,12 +38,12 @@ def bench(
     memory_share: options.MemoryShare = 0.6,
     prompts: options.Prompts = None,
     n: options.Samples = 8,
-    seed: Annotated[int, typer.Option(help="Of the workload's lengths.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed for a named workload's lengths.")] = 0,
     max_context: options.MaxContext = None,
     max_pause: options.MaxPause = None,
     ray: Annotated[str, typer.Option(metavar="ADDRESS", help="For `executors`: the Ray cluster.")] = "auto",
     rows: Annotated[str | None, typer.Option(metavar="FILE", help="For `executors`: other prompts.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="For `executors`: of each sample.")] = 1024,
+    max_tokens: Annotated[int, typer.Option(min=1, help="For `executors`: each sample's budget.")] = 1024,
     json: options.Json = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -51,8 +54,21 @@ def bench(
     if workload == "executors":
         if not model or engines:
             raise InputError("bench executors launches vLLM itself: pass --model, and no --engine")
-        shape = {"prompts": prompts or 128, "n": n, "replicas": replicas or 1, "tp": tp, "ray": ray, "rows": rows}
-        return _executors(json, max_tokens, model=model, options=options.engine_options(engine_option), **shape)
+        from rollyard.bench.executors import ExecutorBenchmark
+        from rollyard.types import Sampling
+
+        benchmark = ExecutorBenchmark(
+            model=model,
+            rows=rows,
+            prompts=prompts or 128,
+            n=n,
+            sampling=Sampling(max_tokens=max_tokens),
+            replicas=replicas or 1,
+            tp=tp,
+            ray=ray,
+            options=options.engine_options(engine_option),
+        )
+        return _executors(benchmark, json)
     import dataclasses
 
     import uvloop
@@ -72,49 +88,50 @@ def bench(
         raise InputError("--replicas, --model and --gpu describe a simulated pool, and --engine a real one: choose")
     if plot:
         present.check_plot(plot)
-    batch, recording = choose_workload(workload, prompts, n, seed, max_context, max_pause)
+    batch, recorded = choose_workload(workload, prompts, n, seed, max_context, max_pause)
     if engines:
         pool = f"{len(engines)} engines, measured"
         settings = options.engine_options(engine_option)
-        outcomes = {name: uvloop.run(run_live(batch, engines, POLICIES[name](), settings)) for name in names}
+        results = {name: uvloop.run(run_live(batch, engines, POLICIES[name](), settings)) for name in names}
     else:
-        if recording and not (model or gpu):
-            hardware, replicas, kind = calibrate(recording), replicas or len(recording.pool), "the recorded kind"
+        if recorded and not (model or gpu):
+            replicas = replicas or len(recorded.pool)
+            hardware, source = calibrate(recorded), "the recorded kind"
         else:
             model, gpu, replicas = model or "Qwen3-4B", gpu or "H200", replicas or 8
-            hardware, kind = hardware_for(model, gpu, tp, memory_share), f"{model} on {gpu}"
-        pool = f"{replicas} replicas of {kind}, modelled"
-        outcomes = {name: Simulation([hardware] * replicas, POLICIES[name]()).run(batch) for name in names}
-    title = f"{batch.name}: {batch.samples:,} samples of {len(batch.tasks):,} prompts, {pool}"
-    print(f"{title}\n{present.policy_table(outcomes)}")
-    figures = {name: dataclasses.asdict(outcome) for name, outcome in outcomes.items()}
+            hardware, source = hardware_for(model, gpu, tp, memory_share), f"{model} on {gpu}"
+        pool = f"{replicas} replicas of {source}, modelled"
+        results = {name: Simulation([hardware] * replicas, POLICIES[name]()).run(batch) for name in names}
+    title = f"{batch}, {pool}"
+    print(f"{title}\n{present.policy_table(results)}")
+    figures = {name: dataclasses.asdict(result) for name, result in results.items()}
     options.write_json(json, {"workload": batch.name, "pool": pool, "modelled": not engines, "policies": figures})
     if plot:
-        present.plot(plot, title, outcomes)
+        present.plot(plot, title, results)
     return None
 
 
-def _executors(json: Path | None, max_tokens: int, **settings: Any) -> None:
+def _executors(benchmark: "ExecutorBenchmark", json: Path | None) -> None:
     import uvloop
 
     from rollyard.bench import executors, present
-    from rollyard.types import Sampling
 
-    trial = executors.Trial(sampling=Sampling(max_tokens=max_tokens), **settings)
-    found = uvloop.run(executors.compare_executors(trial))
-    timed = {name: ways for name, ways in found.items() if not isinstance(ways, str)}
-    cells = [(name, way, t, t.tokens / t.seconds) for name, ways in timed.items() for way, t in ways.items()]
-    best = max(rate for *_, rate in cells)
+    results = uvloop.run(executors.compare_executors(benchmark))
+    refused = {name: reason for name, reason in results.items() if isinstance(reason, str)}
+    timed = {name: modes for name, modes in results.items() if not isinstance(modes, str)}
+    timings = {f"{name}, {mode}": timing for name, modes in timed.items() for mode, timing in modes.items()}
+    best = max(tokens / seconds for seconds, tokens in timings.values())
     rows = [
-        (f"{n}, {w}", f"{t.seconds:.1f}", f"{t.tokens:,.0f}", f"{r:,.1f}", f"{r / best:.2f}") for n, w, t, r in cells
+        (label, f"{seconds:.1f}", f"{tokens:,.0f}", f"{tokens / seconds:,.1f}", f"{tokens / seconds / best:.2f}")
+        for label, (seconds, tokens) in timings.items()
     ]
-    print(f"{trial.prompts} prompts of {trial.n} samples on vLLM, measured: the median of {executors.ROUNDS} rounds")
+    prompts, n = benchmark.prompts, benchmark.n
+    print(f"{prompts} prompts of {n} samples on vLLM, measured: the median of {executors.ROUNDS} rounds")
     print(present.table(("executor", "seconds", "tokens", "tokens/s", "to the best"), rows))
-    refused = {name: why for name, why in found.items() if isinstance(why, str)}
-    for name, why in refused.items():
-        print(f"{name} did not run: {why}")
-    figures = {name: {way: timing._asdict() for way, timing in ways.items()} for name, ways in timed.items()}
-    options.write_json(json, {"prompts": trial.prompts, "n": trial.n, "executors": figures, "refused": refused})
+    for name, reason in refused.items():
+        print(f"{name} did not run: {reason}")
+    figures = {name: {mode: timing._asdict() for mode, timing in modes.items()} for name, modes in timed.items()}
+    options.write_json(json, {"prompts": prompts, "n": n, "executors": figures, "refused": refused})
 
 
 def _client(requests: int, json: Path | None) -> None:
@@ -122,7 +139,7 @@ def _client(requests: int, json: Path | None) -> None:
 
     from rollyard.bench import client, present
 
-    logging.getLogger("rollyard").setLevel(logging.ERROR)  # its server is a bare one on purpose
+    logging.getLogger("rollyard").setLevel(logging.ERROR)  # the stub server lacks routes that a yard would warn about
     figures = client.compare_clients(requests)
     base = figures["aiohttp"]["cpu_seconds"]
     rows = [

@@ -1,4 +1,4 @@
-"""`rollyard plan`."""
+"""The command `rollyard plan`, which predicts a batch's time on pools of several sizes."""
 
 from pathlib import Path
 from typing import Annotated
@@ -32,36 +32,36 @@ def plan(
     """Predict how long a batch takes on pools of several sizes, from an earlier run or from a model and a GPU."""
     from rollyard.bench.choose import choose_workload
     from rollyard.bench.hardware import hardware_for
-    from rollyard.bench.plan import best_split, calibrate, predict
+    from rollyard.bench.plan import best_split, calibrate, predict_s
     from rollyard.bench.present import table
-    from rollyard.bench.replay import read_recording
+    from rollyard.bench.replay import read_recorded_run
 
-    words = ",".join(replicas or ["4,8,16"]).split(",")
-    if not all(word.strip().isdecimal() and 0 < int(word) <= 4096 for word in words):
-        raise InputError(f"--replicas takes numbers from 1 to 4096, such as 4,8,16, not {','.join(words)!r}")
+    sizes = ",".join(replicas or ["4,8,16"]).split(",")
+    if not all(size.strip().isdecimal() and 0 < int(size) <= 4096 for size in sizes):
+        raise InputError(f"--replicas takes numbers from 1 to 4096, such as 4,8,16, not {','.join(sizes)!r}")
     options.check_writable(json)
-    batch, recording = choose_workload(workload, prompts, n, 0)
-    recording = read_recording(like) if like else recording
+    batch, recorded = choose_workload(workload, prompts, n, 0)
+    recorded = read_recorded_run(like) if like else recorded
     if model and gpu and not like:
         hardware, source = hardware_for(model, gpu, tp, memory_share), f"{model} on {gpu}, from their data sheets"
-    elif recording and not (model or gpu):
-        hardware = calibrate(recording)
-        source = f"{recording.workload.name}, which took {recording.seconds:.1f} s on {len(recording.pool)} replicas"
+    elif recorded and not (model or gpu):
+        hardware = calibrate(recorded)
+        source = f"{recorded.workload.name}, which took {recorded.seconds:.1f} s on {len(recorded.pool)} replicas"
     else:
         raise InputError(
             "say how fast a replica is, in one way: give an earlier run's output, or both --model and --gpu"
         )
-    seconds = {size: predict(batch, hardware, size).seconds for size in sorted(map(int, words))}
-    print(f"{batch.name}: {batch.samples:,} samples of {len(batch.tasks):,} prompts, modelled on {source}")
+    seconds = {size: predict_s(batch, hardware, size) for size in sorted(map(int, sizes))}
+    print(f"{batch}, modelled on {source}")
     first = seconds[min(seconds)]
     rows = [(size, f"{s:.1f}", f"{first / s:.2f}", f"{size * s:,.0f}") for size, s in seconds.items()]
     print(table(("replicas", "seconds", "speed-up", "replica-seconds"), rows))
     predictions = [{"replicas": size, "seconds": s} for size, s in seconds.items()]
-    for prediction in predictions if split else ():
-        size = int(prediction["replicas"])
-        if found := best_split(batch, hardware, size):
-            prediction |= {"prefill_replicas": found[0], "split_seconds": found[1]}
-            verdict = "helps" if found[1] < 0.98 * seconds[size] else "does not help"
-            print(f"on {size} replicas, splitting {verdict}: at best {found[1]:.1f} s, with {found[0]} for prefill")
-    facts = hardware.costs._asdict() | {"kv_tokens": hardware.kv_tokens}
-    options.write_json(json, {"workload": batch.name, "modelled": True, "replica": facts, "predictions": predictions})
+    for size, prediction in zip(seconds, predictions, strict=True):
+        if split and (best := best_split(batch, hardware, size)):
+            split_s, count = best
+            prediction |= {"prefill_replicas": count, "split_seconds": split_s}
+            verdict = "helps" if split_s < 0.98 * seconds[size] else "does not help"
+            print(f"on {size} replicas, splitting {verdict}: at best {split_s:.1f} s, with {count} for prefill")
+    replica = hardware.costs._asdict() | {"kv_tokens": hardware.kv_tokens}
+    options.write_json(json, {"workload": batch.name, "modelled": True, "replica": replica, "predictions": predictions})

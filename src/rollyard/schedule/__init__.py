@@ -1,6 +1,6 @@
-"""What starts, where, and what moves. No I/O, no clock, no tasks: every policy is told the time."""
+"""Policies decide when and where each request runs. They do no I/O, and the caller passes in the time."""
 
 from rollyard.schedule.policy import Policy, Ticket
-from rollyard.schedule.simple import Router
+from rollyard.schedule.routers import Router
 
 __all__ = ["Policy", "Router", "Ticket"]

@@ -1,224 +1,243 @@
-"""Who gets a place on a replica, and who gives one up."""
+"""Admission control: which waiting samples are assigned to which replica, and which episodes are preempted."""
 
 import heapq
 import itertools
 import math
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from rollyard.schedule.policy import serves
-from rollyard.schedule.state import ORDER, GroupState, PoolState, SampleState
+from rollyard.schedule.state import NORM_ORDER, GroupState, PoolState, SampleState
 from rollyard.types import Role
 
-# Chosen by sweeps in the simulator.
-# Agents need slack: a cache evicts by age, so it would take a paused episode's tokens before a finished one's.
-AGENT_FILL = 0.85  # of the cache, which a new episode must fit in, with what all are expected to grow by
-AGENT_FULL = 0.92  # past this share, some episodes wait
-FORESIGHT = 0.3  # the share of that growth that counts there: to wait is cheaper while a context is small
-KEEP = 100  # how much more a second of prefill counts than a second of lateness, in choosing those
-LEASE = 2.0  # in prefills of a whole cache
-CHEAP = 0.002  # the share of a group's work that repeating its prompt may cost
-CANDIDATES = 8  # replicas that are looked at for having a prefix
+# These come from sweeps in the simulator. Agents need spare KV, because an LRU cache would evict the tokens of an
+# episode in a tool call before those of one that finished later.
+AGENT_ADMIT_SHARE = 0.85  # of the cache, which a new episode must fit in, with the expected growth of all
+AGENT_PREEMPT_SHARE = 0.92  # of the cache, past which episodes are preempted
+PREEMPT_GROWTH_SHARE = (
+    0.3  # of the expected growth, counted toward that: preemption is cheaper while a context is small
+)
+PREFILL_WEIGHT = 100  # in choosing whom to preempt, a second of prefill counts as this many seconds of lateness
+TTL_PREFILLS = 2.0  # how long a tool call keeps its sample's KV reserved, in prefills of a whole cache
+CHEAP_PROMPT_SHARE = 0.002  # of a group's work, which repeating its prompt on other replicas may cost
+MAX_CANDIDATES = 8  # how many of the replicas that have a prefix are considered
 
 
-class Queue:
-    """Groups with waiting samples, by the latest time at which they could start and not be late.
+class WaitingQueue:
+    """Groups with unassigned samples, ordered by the latest time at which they could start and meet their deadline.
 
-    Among samples that came together that is the longest first. Nothing overtakes the head, so nothing starves.
+    Among samples that came together, that is the longest first. Nothing overtakes the head, so nothing starves.
     """
 
-    def __init__(self, ledger: PoolState, limited: bool, splitting: bool, longest_first: bool) -> None:
-        self._ledger, self._limited, self._splitting = ledger, limited, splitting
-        self._longest_first = longest_first
+    def __init__(self, pool: PoolState, *, limit_kv: bool, spread_groups: bool, longest_first: bool) -> None:
+        self._pool = pool
+        self._limit_kv, self._spread_groups, self._longest_first = limit_kv, spread_groups, longest_first
         self._groups: dict[GroupState, None] = {}
         self._heaps: dict[Role, list[tuple[float, int, GroupState]]] = {role: [] for role in get_args(Role)}
-        self._order = itertools.count()
-        self._able: dict[Role, np.ndarray] = {}
-        self._blocked_at = -1  # the ledger's `openings` when the heads last found no room
+        self._tiebreak = itertools.count()
+        self._serving: dict[Role, np.ndarray] = {}  # for each stage, a mask of the replicas that are up and run it
+        self._blocked_at = -1  # the pool's `room_version` when the heads last found no room
         self.work_s = 0.0
-        self.coming = 0  # samples that have been announced, each taken to be like the one that is being placed
+        self.expected_samples = 0  # announced but not submitted; each is taken to be like the one being assigned
 
     def pool_changed(self) -> None:
-        self._able.clear()
+        self._serving.clear()
         self._blocked_at = -1
 
-    def add(self, claims: list[SampleState]) -> None:
-        for claim in claims:
-            claim.group.waiting.append(claim)
-            self.work_s += claim.work_s
-        for group in {claim.group: None for claim in claims}:
+    def add(self, samples: list[SampleState]) -> None:
+        for sample in samples:
+            sample.group.waiting.append(sample)
+            self.work_s += sample.work_s
+        for group in dict.fromkeys(sample.group for sample in samples):
             if group not in self._groups:
                 self._groups[group] = None
                 self.work_s += self._prompt_s(group)
             self._push(group)
 
-    def remove(self, claim: SampleState) -> None:
-        if claim in claim.group.waiting:
-            self._take(claim.group, [claim])
+    def remove(self, sample: SampleState) -> None:
+        if sample in sample.group.waiting:
+            self._dequeue(sample.group, [sample])
             self._blocked_at = -1
 
     def reorder(self) -> None:
-        self.work_s = sum(self._prompt_s(g) + sum(claim.work_s for claim in g.waiting) for g in self._groups)
+        """Rebuild the order and the sum of work after a new forecast."""
+        self.work_s = sum(self._prompt_s(g) + sum(sample.work_s for sample in g.waiting) for g in self._groups)
         for heap in self._heaps.values():
             heap.clear()
         for group in self._groups:
             self._push(group)
 
     def admit(self) -> list[SampleState]:
+        """Assign samples from the head of each stage's queue until one does not fit, and return them."""
         admitted: list[SampleState] = []
-        if self._blocked_at == self._ledger.openings:
+        if self._blocked_at == self._pool.room_version:
             return admitted
-        self._blocked_at = self._ledger.openings
+        self._blocked_at = self._pool.room_version
         for stage, heap in self._heaps.items():
             while heap:
-                rank, _, group = heap[0]
-                waiting = [claim for claim in group.waiting if claim.ticket and claim.ticket.stage == stage]
-                if not waiting or self._rank(waiting[0]) > rank:
+                priority, _, group = heap[0]
+                waiting = [sample for sample in group.waiting if sample.ticket and sample.ticket.stage == stage]
+                if not waiting:
                     heapq.heappop(heap)
-                    if waiting:
-                        heapq.heappush(heap, (self._rank(waiting[0]), next(self._order), group))
-                elif placed := self._place(group, waiting, stage):
-                    self._take(group, placed)
-                    admitted += placed
+                elif self._priority(waiting[0]) > priority:  # the entry is out of date
+                    heapq.heapreplace(heap, (self._priority(waiting[0]), next(self._tiebreak), group))
+                elif assigned := self._assign(group, waiting, stage):
+                    self._dequeue(group, assigned)
+                    admitted += assigned
                 else:
                     break
         return admitted
 
     def _prompt_s(self, group: GroupState) -> float:
-        return self._ledger.model.costs.prefill_s(group.stem_tokens, group.tokens)
+        return self._pool.model.costs.prefill_s(group.shared_tokens, group.prompt_tokens)
 
-    def _rank(self, claim: SampleState) -> float:
-        return claim.due - claim.span_s * self._longest_first
+    def _priority(self, sample: SampleState) -> float:
+        return sample.deadline - sample.worst_case_s if self._longest_first else sample.deadline
 
     def _push(self, group: GroupState) -> None:
         self._blocked_at = -1
-        group.waiting.sort(key=self._rank)
-        stages = {claim.ticket.stage: claim for claim in reversed(group.waiting) if claim.ticket}
-        for stage, first in stages.items():
-            heapq.heappush(self._heaps[stage], (self._rank(first), next(self._order), group))
+        group.waiting.sort(key=self._priority)
+        heads = {sample.ticket.stage: sample for sample in reversed(group.waiting) if sample.ticket}
+        for stage, head in heads.items():
+            heapq.heappush(self._heaps[stage], (self._priority(head), next(self._tiebreak), group))
 
-    def _take(self, group: GroupState, claims: list[SampleState]) -> None:
-        taken = set(claims)
-        group.waiting = [claim for claim in group.waiting if claim not in taken]
-        self.work_s -= sum(claim.work_s for claim in claims)
+    def _dequeue(self, group: GroupState, samples: list[SampleState]) -> None:
+        removed = set(samples)
+        group.waiting = [sample for sample in group.waiting if sample not in removed]
+        self.work_s -= sum(sample.work_s for sample in samples)
         if not group.waiting:
             del self._groups[group]
             self.work_s = self.work_s - self._prompt_s(group) if self._groups else 0.0
 
-    def _place(self, group: GroupState, waiting: list[SampleState], stage: Role) -> list[SampleState]:
-        """Give a home to as many of these as should go together, if there is room."""
-        ledger, first = self._ledger, waiting[0]
-        avoid = first.ticket.avoid if first.ticket else None
-        fill = 1.0 if group.level.kind.single else AGENT_FILL
-        able, room = self._able_for(stage, avoid), np.full(len(ledger.up), np.inf)
-        if self._limited:  # an empty replica takes anything, or a sample that fits nowhere would never start
-            room = np.where(ledger.count > 0, fill * ledger.limit - ledger.kv - ledger.reserved(), room)
-            able = able & (room >= first.tokens + first.growth) & (ledger.count < ledger.seats)
-        if not able.any():
+    def _assign(self, group: GroupState, waiting: list[SampleState], stage: Role) -> list[SampleState]:
+        """Assign as many of a group's waiting samples as should go to one replica together, and return them."""
+        pool, head = self._pool, waiting[0]
+        avoid = head.ticket.avoid if head.ticket else None
+        eligible = self._eligible(stage, avoid)
+        usable = pool.kv_limit if group.length.distribution.single_turn else AGENT_ADMIT_SHARE * pool.kv_limit
+        room = np.full(len(pool.up), np.inf)
+        if self._limit_kv:  # an empty replica takes anything, or a sample that fits nowhere would never start
+            room = np.where(pool.num_seqs > 0, usable - pool.kv_tokens - pool.reserved_tokens(), room)
+            eligible = eligible & (room >= head.tokens + head.growth_tokens) & (pool.num_seqs < pool.max_seqs)
+        if not eligible.any():
             return []
-        part = math.ceil(group.samples / self._parts(group, first.work_s, stage))
-        unit = [claim for claim in waiting if claim.ticket and claim.ticket.avoid == avoid][:part]
-        needs = list(itertools.accumulate(claim.tokens + claim.growth for claim in unit))
-        if (replica := self._choose(group, unit, part, needs, able, room, stage)) is None:
+        most = math.ceil(group.open_samples / self._replicas_for(group, head.work_s, stage))
+        samples = [sample for sample in waiting if sample.ticket and sample.ticket.avoid == avoid][:most]
+        needs = list(itertools.accumulate(sample.tokens + sample.growth_tokens for sample in samples))
+        replica = self._choose_replica(samples, stage, needs, eligible, room, spread=most < group.open_samples)
+        if replica is None:
             return []
-        if self._limited:
-            free = room[replica] if ledger.count[replica] else fill * ledger.limit[replica]
-            free -= group.tokens - ledger.held_tokens(group, replica)
-            fit = min(sum(tokens <= free for tokens in needs), ledger.seats[replica] - ledger.count[replica])
-            unit = unit[: max(math.ceil(fit), 1)]
-        prefill_s = ledger.model.costs.prefill_s(ledger.cached_tokens(group, replica), group.tokens)
-        unit[0].work_s += prefill_s
+        if self._limit_kv:
+            free = room[replica] if pool.num_seqs[replica] else usable[replica]
+            free -= group.prompt_tokens - pool.held_tokens(group, replica)
+            fitting = min(sum(tokens <= free for tokens in needs), pool.max_seqs[replica] - pool.num_seqs[replica])
+            samples = samples[: max(math.ceil(fitting), 1)]
+        prefill_s = pool.model.costs.prefill_s(pool.cached_tokens(group, replica), group.prompt_tokens)
+        samples[0].work_s += prefill_s
         self.work_s += prefill_s
-        for claim in unit:
-            ledger.settle(claim, replica)
-        return unit
+        for sample in samples:
+            pool.assign(sample, replica)
+        return samples
 
-    def _able_for(self, stage: Role, avoid: int | None) -> np.ndarray:
-        if stage not in self._able:
-            self._able[stage] = self._ledger.up & np.array([serves(r.role, stage) for r in self._ledger.replicas], bool)
-        able = self._able[stage]
-        return able & (np.arange(len(able)) != avoid) if avoid is not None and able.sum() > 1 else able
+    def _eligible(self, stage: Role, avoid: int | None) -> np.ndarray:
+        if stage not in self._serving:
+            self._serving[stage] = self._pool.up & np.array([serves(r.role, stage) for r in self._pool.replicas], bool)
+        mask = self._serving[stage]
+        return mask & (np.arange(len(mask)) != avoid) if avoid is not None and mask.sum() > 1 else mask
 
-    def _choose(
+    def _choose_replica(
         self,
-        group: GroupState,
-        unit: list[SampleState],
-        part: int,
-        needs: list[float],
-        able: np.ndarray,
-        room: np.ndarray,
+        samples: list[SampleState],
         stage: Role,
+        needs: list[float],
+        eligible: np.ndarray,
+        room: np.ndarray,
+        spread: bool,
     ) -> int | None:
-        """The best of the replica that would be done first, and of those that have some of the prompt."""
-        ledger, costs, slowness = self._ledger, self._ledger.model.costs, self._ledger.model.slowness
-        work_s, tail, finish_s = sum(c.work_s for c in unit), sum(c.tail for c in unit), ledger.finish_s()
-        if self.coming:  # no replica will stay idle
-            finish_s = np.maximum(finish_s, tail ** (1 / ORDER))
-        fair_s = ledger.fair_s(finish_s, self._able[stage], self.work_s + self.coming * unit[0].work_s)
-        ends_s = slowness * (ledger.work_s + work_s + (np.maximum(ledger.tail, 0) + tail) ** (1 / ORDER))
-        spread = part < group.samples
-        for replica, siblings in group.homes.items() if spread else ():
-            ends_s[replica] += siblings * unit[0].work_s
-        least = needs[(len(needs) - 1) // 2]  # a prompt is not computed again for less than half of the samples
-        cold_s = np.where(
-            able & (room >= least + group.tokens), ends_s + slowness * costs.prefill_s(0, group.tokens), np.inf
-        )
-        candidates = [int(cold_s.argmin()), int(np.where(able, ends_s, np.inf).argmin())]
-        for prefix in (group.prompt, group.stem):
-            for places in (prefix.holders, prefix.released) if prefix else ():
-                candidates += itertools.islice(reversed(places), CANDIDATES)
-        # A stem that is worth more than one replica's share has to be computed on several anyway.
-        wide = group.stem_tokens if group.stem and group.stem.groups * work_s > fair_s else 0
+        """Choose between the replica that would finish first and those that have some of the prompt.
+
+        `needs[i]` is the KV that the first i + 1 samples need beyond their prompt.
+        """
+        pool, costs, slowness = self._pool, self._pool.model.costs, self._pool.model.slowness
+        group, sample_s = samples[0].group, samples[0].work_s
+        prompt = group.prompt_tokens
+        work_s, tail = sum(sample.work_s for sample in samples), sum(sample.tail for sample in samples)
+        finish_s = pool.finish_s()
+        if self.expected_samples:  # no replica will stay idle
+            finish_s = np.maximum(finish_s, tail ** (1 / NORM_ORDER))
+        balanced_s = pool.balanced_s(finish_s, self._serving[stage], self.work_s + self.expected_samples * sample_s)
+        ends_s = slowness * (pool.work_s + work_s + (np.maximum(pool.tail, 0) + tail) ** (1 / NORM_ORDER))
+        if spread:
+            for replica, siblings in group.samples_on.items():
+                ends_s[replica] += siblings * sample_s
+        half = needs[(len(needs) - 1) // 2]  # a prompt is not computed again for less than half of the samples
+        cold_s = np.where(eligible & (room >= half + prompt), ends_s + slowness * costs.prefill_s(0, prompt), np.inf)
+        candidates = [int(cold_s.argmin()), int(np.where(eligible, ends_s, np.inf).argmin())]
+        for prefix in filter(None, (group.prompt, group.shared_prefix)):
+            candidates += itertools.islice(reversed(prefix.holders), MAX_CANDIDATES)
+            candidates += itertools.islice(reversed(prefix.released), MAX_CANDIDATES)
+        # A shared prefix with more work behind it than one replica's share has to be computed on several anyway.
+        popular = group.shared_prefix and group.shared_prefix.open_groups * work_s > balanced_s
+        unavoidable = group.shared_tokens if popular else 0
         choices = []
         for replica in dict.fromkeys(candidates):
-            held = ledger.held_tokens(group, replica)
-            if able[replica] and room[replica] >= (needs[0] if held == group.tokens else least + group.tokens - held):
-                cached = ledger.cached_tokens(group, replica)
-                end_s = ends_s[replica] + slowness[replica] * costs.prefill_s(cached, group.tokens)
-                # Imbalance below the fair share will be filled by later work, and a repeated prefill is lost for good.
-                loss_s = end_s if spread else max(end_s, fair_s) + costs.prefill_s(max(cached, wide), group.tokens)
+            held = pool.held_tokens(group, replica)
+            if eligible[replica] and room[replica] >= (needs[0] if held == prompt else half + prompt - held):
+                cached = pool.cached_tokens(group, replica)
+                end_s = ends_s[replica] + slowness[replica] * costs.prefill_s(cached, prompt)
+                # Later work fills an imbalance below the balanced time, but a repeated prefill is lost for good.
+                loss_s = end_s if spread else max(end_s, balanced_s) + costs.prefill_s(max(cached, unavoidable), prompt)
                 choices.append((loss_s, end_s, replica))
         return min(choices)[2] if choices else None
 
-    def _parts(self, group: GroupState, sample_s: float, stage: Role) -> int:
-        """Over how many replicas a group is spread: more than one if it outweighs a replica's share, or if its prompt
-        costs next to nothing. Siblings are long or short together, so spreading them evens out what is not known."""
-        if not self._splitting:
+    def _replicas_for(self, group: GroupState, sample_s: float, stage: Role) -> int:
+        """Return over how many replicas to spread a group: several if it outweighs one's share or its prompt is cheap.
+
+        Siblings tend to be long or short together, so spreading them evens out lengths that are not known yet.
+        """
+        if not self._spread_groups:
             return 1
-        prompt_s, work_s, replicas = self._prompt_s(group), sample_s * group.samples, int(self._able[stage].sum())
-        share_s = (float(self._ledger.work_s.sum()) + self.work_s + self.coming * sample_s) / replicas
-        return min(max(round((prompt_s + work_s) / share_s), int(CHEAP * work_s / prompt_s), 1), replicas)
+        prompt_s, work_s = self._prompt_s(group), sample_s * group.open_samples
+        replicas = int(self._serving[stage].sum())
+        share_s = (float(self._pool.work_s.sum()) + self.work_s + self.expected_samples * sample_s) / replicas
+        return min(max(round((prompt_s + work_s) / share_s), int(CHEAP_PROMPT_SHARE * work_s / prompt_s), 1), replicas)
 
 
-def park(ledger: PoolState) -> int:
-    """Where the cache would overflow, take their places from the episodes that are cheapest to compute again.
+def preempt(pool: PoolState) -> int:
+    """Unassign the episodes that are cheapest to recompute wherever a cache would overflow, and return how many.
 
-    One that is running ends its turn first. A single turn is left to the engine, whose preemption does as well.
+    A running episode finishes its turn first. Single turns are left to the engine, whose own preemption does as well.
     """
-    parked, costs = 0, ledger.model.costs
-    for replica in np.flatnonzero(ledger.kv + FORESIGHT * ledger.reserved() > AGENT_FULL * ledger.limit).tolist():
-        claims = ledger.replicas[replica].claims
-        episodes = [claim for claim in claims if not claim.group.level.kind.single and not claim.recalled]
-        worth = {claim: claim.span_s - claim.due + KEEP * costs.prefill_s(0, claim.tokens) for claim in episodes}
-        shared: dict[GroupState, float] = {}  # siblings go together, as only the last one frees their prompt
-        for claim, value in worth.items():
-            shared[claim.group] = shared.get(claim.group, 0) + value / claim.group.homes[replica]
-        for claim in sorted(episodes, key=lambda c: (shared[c.group], worth[c])):
-            needed = ledger.kv[replica] + FORESIGHT * ledger.reserved(replica)
-            if len(claims) == 1 or needed <= AGENT_FULL * ledger.limit[replica]:
+
+    def overflows(replicas: int | slice) -> Any:
+        needed = pool.kv_tokens[replicas] + PREEMPT_GROWTH_SHARE * pool.reserved_tokens(replicas)
+        return needed > AGENT_PREEMPT_SHARE * pool.kv_limit[replicas]
+
+    preempted, costs = 0, pool.model.costs
+    for replica in np.flatnonzero(overflows(slice(None))).tolist():
+        assigned = pool.replicas[replica].claims
+        loss_s = {
+            sample: sample.worst_case_s - sample.deadline + PREFILL_WEIGHT * costs.prefill_s(0, sample.tokens)
+            for sample in assigned
+            if not sample.group.length.distribution.single_turn and not sample.aborting
+        }
+        group_loss_s: dict[GroupState, float] = {}  # siblings go together, since only the last one frees their prompt
+        for sample, seconds in loss_s.items():
+            group_loss_s[sample.group] = group_loss_s.get(sample.group, 0) + seconds / sample.group.samples_on[replica]
+        for sample in sorted(loss_s, key=lambda s: (group_loss_s[s.group], loss_s[s])):
+            if len(assigned) == 1 or not overflows(replica):
                 break
-            ledger.unsettle(claim)
-            parked += 1
-    return parked
+            pool.unassign(sample)
+            preempted += 1
+    return preempted
 
 
-def end_leases(ledger: PoolState, claims: list[SampleState], now: float) -> None:
-    """A sample in a tool call keeps its place for about as long as it takes to prefill a whole cache. If all kept
-    theirs for longer, the replica would idle for more time than it takes to compute them again."""
-    costs = ledger.model.costs
-    for claim in claims:
-        if claim.ticket is None and (home := claim.home) is not None:
-            each_s = costs.token_s + costs.pair_s * claim.context / 2
-            if now - claim.paused_at > LEASE * each_s * ledger.limit[home] * ledger.model.slowness[home]:
-                ledger.unsettle(claim)
+def expire_idle(pool: PoolState, samples: list[SampleState], now: float) -> None:
+    """Unassign samples whose tool call is so long that recomputing them costs less than keeping their KV idle."""
+    costs = pool.model.costs
+    for sample in samples:
+        if sample.ticket is None and (replica := sample.assigned_to) is not None:
+            token_s = costs.token_s + costs.pair_s * sample.context_tokens / 2
+            if now - sample.paused_at > TTL_PREFILLS * token_s * pool.kv_limit[replica] * pool.model.slowness[replica]:
+                pool.unassign(sample)

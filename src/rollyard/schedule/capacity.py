@@ -1,4 +1,4 @@
-"""How much one replica can hold: as it states, less what others use, or as its behaviour shows."""
+"""How much one replica can hold: what it reports, less what other clients use, or else what its behaviour shows."""
 
 import math
 from dataclasses import dataclass
@@ -8,42 +8,45 @@ MARGIN = 1.2  # a learned limit is kept above what has been seen, or a larger on
 
 @dataclass(slots=True)
 class Capacity:
-    stated: int | None = None
-    seats: float = math.inf  # the most requests that it runs at once, with a margin to find out if that has grown
-    _learned: float = math.inf
-    _proven: float = 0.0
-    _foreign: float = 0.0
-    _has_cache: bool = False
+    """One replica's limits on KV tokens and on running requests."""
+
+    reported_tokens: int | None = None
+    max_seqs: float = math.inf  # this has a margin too, to find out whether the true limit has grown
+    _learned_tokens: float = math.inf
+    _peak_tokens: float = 0.0
+    _other_clients_tokens: float = 0.0
+    _has_prefix_cache: bool = False
 
     @property
     def kv_tokens(self) -> float:
-        if self.stated:  # to yield more than half would only hand the replica to whoever asks most
-            return max(self.stated - self._foreign, self.stated / 2)
-        return self._learned
+        if self.reported_tokens:  # to give up more than half would only hand the replica to the greediest client
+            return max(self.reported_tokens - self._other_clients_tokens, self.reported_tokens / 2)
+        return self._learned_tokens
 
-    def ran(self, requests: int, kv_tokens: float, stuck: bool) -> None:
-        """These requests have been running together. With `stuck`, others have been kept out."""
-        self._proven = max(self._proven, kv_tokens)
-        if stuck and not self.stated:
-            self._learned = 0.5 * (min(self._learned, MARGIN * self._proven) + MARGIN * kv_tokens)
-        elif stuck and kv_tokens < 0.6 * self.kv_tokens:
-            self.seats = 1.25 * requests + 4
-        self._learned = max(self._learned, kv_tokens * (1 if self._has_cache else MARGIN - 0.05))
-        self.seats = max(self.seats, 1.25 * requests + 4)
+    def record_batch(self, requests: int, kv_tokens: float, stalled: bool) -> None:
+        """Learn from requests that have been running together. `stalled` says that the engine kept others waiting."""
+        self._peak_tokens = max(self._peak_tokens, kv_tokens)
+        if stalled and not self.reported_tokens:
+            self._learned_tokens = 0.5 * (min(self._learned_tokens, MARGIN * self._peak_tokens) + MARGIN * kv_tokens)
+        elif stalled and kv_tokens < 0.6 * self.kv_tokens:
+            self.max_seqs = 0  # KV was free, so this batch was the largest that the engine runs
+        self._learned_tokens = max(self._learned_tokens, kv_tokens * (1 if self._has_prefix_cache else MARGIN - 0.05))
+        self.max_seqs = max(self.max_seqs, 1.25 * requests + 4)
 
     def relax(self) -> None:
-        """Work is waiting and nothing is stuck, so a learned limit may have been a false alarm."""
-        self._learned *= 1.002 if self._has_cache else 1.02
+        """Raise a learned limit a little, since it may be too low: work is waiting here, and none at the engine."""
+        self._learned_tokens *= 1.002 if self._has_prefix_cache else 1.02
 
-    def returned(self, hit: bool, written: float, kv_tokens: float) -> None:
-        """A sample came back from a tool call. If it was evicted, the cache is smaller than what was in use and
-        what has been written since."""
-        self._has_cache |= hit
+    def record_cache_lookup(self, hit: bool, eviction_bound: float) -> None:
+        """Learn from a sample that is back from a tool call. If it was evicted, the cache is smaller than the bound."""
+        self._has_prefix_cache |= hit
         if hit:
-            self._learned *= 1.0005
-        elif self._has_cache:
-            self._learned = max(min(0.97 * self._learned, written + kv_tokens), 0.9 * self._proven)
+            self._learned_tokens *= 1.0005
+        elif self._has_prefix_cache:
+            self._learned_tokens = max(min(0.97 * self._learned_tokens, eviction_bound), 0.9 * self._peak_tokens)
 
-    def shared(self, used: float, ours: float, others_run: bool) -> None:
-        if self.stated:
-            self._foreign += 0.3 * (others_run * max(used * self.stated - ours, 0) - self._foreign)
+    def record_usage(self, used_share: float, our_tokens: float, others_running: bool) -> None:
+        """Update the moving average of the KV that other clients hold."""
+        if self.reported_tokens:
+            others = max(used_share * self.reported_tokens - our_tokens, 0) if others_running else 0
+            self._other_clients_tokens += 0.3 * (others - self._other_clients_tokens)

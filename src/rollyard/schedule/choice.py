@@ -1,4 +1,4 @@
-"""What the setting `scheduler` stands for."""
+"""Turns the setting `scheduler` into a policy, and into llm-d's settings if it names llm-d."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from rollyard.errors import InputError, describe
 from rollyard.process.usercode import load_function
 from rollyard.schedule.planner import Planner
 from rollyard.schedule.policy import Policy
-from rollyard.schedule.simple import LeastInFlight, PrefixHash, RoundRobin, WholeGroups
+from rollyard.schedule.routers import LeastInFlight, PrefixHash, RoundRobin, WholeGroups
 
 POLICIES: dict[str, Callable[[], Policy]] = {
     "rollyard": Planner,
@@ -20,11 +20,13 @@ POLICIES: dict[str, Callable[[], Policy]] = {
     "prefix-hash": PrefixHash,
     "whole-groups": WholeGroups,
 }
-_MODES: dict[str, Literal["picker", "serving"]] = {"llmd-picker": "picker", "llmd-serving": "serving"}
+_LLMD_MODES: dict[str, Literal["picker", "serving"]] = {"llmd-picker": "picker", "llmd-serving": "serving"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Llmd:
+    """How to reach llm-d, from a `scheduler` of the form llmd-MODE://HOST:PORT."""
+
     mode: Literal["picker", "serving"]
     address: str
     endpoints: str | None
@@ -33,21 +35,21 @@ class Llmd:
 
 
 def choose(scheduler: str | Policy) -> tuple[Policy, Llmd | None]:
-    """With llm-d, the policy is the one to fall back on."""
+    """Return the policy and llm-d's settings, if any. With llm-d, the policy is the one to fall back on."""
     if isinstance(scheduler, Policy):
         return scheduler, None
     if isinstance(scheduler, str):
         if scheduler in POLICIES:
             return POLICIES[scheduler](), None
-        if scheduler.partition(":")[0] in _MODES:
-            return Planner(), _llmd(scheduler)
+        if scheduler.partition(":")[0] in _LLMD_MODES:
+            return Planner(), _parse_llmd(scheduler)
         if ".py:" in scheduler:
-            return _own(scheduler), None
+            return _load_policy(scheduler), None
     others = "FILE.py:CLASS, llmd-picker://HOST:PORT or llmd-serving://HOST:PORT"
     raise InputError(f"there is no scheduler {scheduler!r}: write {', '.join(POLICIES)}, {others}")
 
 
-def _own(spec: str) -> Policy:
+def _load_policy(spec: str) -> Policy:
     make = load_function(spec)
     try:
         policy = make()
@@ -58,16 +60,21 @@ def _own(spec: str) -> Policy:
     return policy
 
 
-def _llmd(text: str) -> Llmd:
+def _parse_llmd(text: str) -> Llmd:
     try:
         url = URL(text)
         options = dict(url.query)
         timeout_s, fallback = float(options.pop("timeout_s", 10)), options.pop("fallback", "rollyard")
         endpoints = options.pop("endpoints", None)
-        good = url.host and url.port and url.path in ("", "/") and 0 < timeout_s < math.inf and not options
-        if good and fallback in ("rollyard", "error"):
-            address = url.raw_authority.rpartition("@")[2]
-            return Llmd(_MODES[url.scheme], address, endpoints, timeout_s, fallback == "rollyard")
+        valid = url.host and url.port and url.path in ("", "/") and 0 < timeout_s < math.inf and not options
+        if valid and fallback in ("rollyard", "error"):
+            return Llmd(
+                mode=_LLMD_MODES[url.scheme],
+                address=url.raw_authority.rpartition("@")[2],
+                endpoints=endpoints,
+                timeout_s=timeout_s,
+                falls_back=fallback == "rollyard",
+            )
     except ValueError:
         pass
     form = f"{text.partition(':')[0]}://HOST:PORT?endpoints=FILE&timeout_s=10&fallback=rollyard|error"

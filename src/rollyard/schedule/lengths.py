@@ -1,8 +1,8 @@
-"""How long samples will be.
+"""Prediction of how many tokens will follow a prompt, tool output included.
 
-The logarithm of a sample's length is its group's level plus noise, and levels scatter around the mean of their kind
-of work. A finished sample gives its length, and a running one a lower bound, so the short samples that finish first
-do not drag the estimate down. Lengths count all that follows the prompt, tool output too.
+The logarithm of a sample's length is its group's mean plus noise, and the groups' means scatter around a common mean.
+A finished sample gives its length and a running one a lower bound, so the short samples that finish first do not drag
+the estimate down. All means and variances here are of logarithms.
 """
 
 import math
@@ -12,182 +12,191 @@ from statistics import NormalDist
 
 import numpy as np
 
-# A sample's remaining length is stood in for by four quantiles with these weights; the last keeps the tail in view.
-WEIGHTS = np.array([0.35, 0.35, 0.24, 0.06])
-BETWEEN, PRIOR_GROUPS = 0.36, 4  # the variance of levels before any is seen, and how many groups that counts for
-REMEMBERED_PROMPTS = 200_000
-MEMORY_GROUPS = 200  # how many finished groups' worth of evidence a kind keeps, as lengths drift in training
+# Four quantiles with these weights stand in for a sample's remaining length. The last keeps the tail in view.
+QUANTILE_WEIGHTS = np.array([0.35, 0.35, 0.24, 0.06])
+PRIOR_BETWEEN, PRIOR_GROUPS = 0.36, 4  # the variance between groups before any is seen, and how many it counts for
+PRIOR_WITHIN, PRIOR_SAMPLES = 0.2, 10  # the same for the variance within a group
+HISTORY_GROUPS = 200  # about how many finished groups count, since lengths drift during training
+HISTORY_TURNS = 1000
+MAX_REMEMBERED_PROMPTS = 200_000
 
-_Z = np.linspace(-6, 6, 241)
-_ABOVE = np.array([math.erfc(z / math.sqrt(2)) / 2 for z in _Z])
-_LOG_ABOVE = np.log(_ABOVE)
+# Tables of the standard normal distribution, since numpy has neither erf nor its inverse.
+_SURVIVAL = np.array([math.erfc(z / math.sqrt(2)) / 2 for z in np.linspace(-6, 6, 241)])
+_LOG_SURVIVAL = np.log(_SURVIVAL)
+_MIDPOINTS = QUANTILE_WEIGHTS.cumsum() - QUANTILE_WEIGHTS / 2
+_QUANTILES_ABOVE = np.array([[-NormalDist().inv_cdf(above * (1 - q)) for q in _MIDPOINTS] for above in _SURVIVAL])
 _GRID = np.linspace(-3.5, 3.5, 15)
-_QUANTILES = np.array(
-    [[-NormalDist().inv_cdf(above * (1 - q)) for q in WEIGHTS.cumsum() - WEIGHTS / 2] for above in _ABOVE]
-)
-
-
-def _index(z: np.ndarray) -> np.ndarray:
-    return np.asarray((z.clip(-6, 6) + 6) * 20 + 0.5, np.intp)
 
 
 @dataclass(slots=True, eq=False)
-class Kind:
-    """Samples with about the same budget, and either one turn or an agent."""
+class LengthDistribution:
+    """What is known of all samples that have about the same budget, and are either single turns or episodes."""
 
-    single: bool
-    guess: float  # the mean of the levels before anything has been seen
+    single_turn: bool
+    initial_mean: float
     mean: float
-    doubt: float = 1.0  # the variance of that mean
-    between: float = BETWEEN  # the variance of levels
-    within: float = 0.2  # the variance of samples around their level
-    # Sums over finished groups.
+    mean_variance: float = 1.0  # how uncertain `mean` is
+    between: float = PRIOR_BETWEEN  # the variance of the groups' means
+    within: float = PRIOR_WITHIN  # the variance of samples around their group's mean
+    # Decayed sums over finished groups.
     groups: float = 0.0
-    levels: float = 0.0
-    squares: float = 0.0
-    pairs: float = 0.0
-    scatter: float = 0.0
-    # Sums over turns.
-    generated: float = 1.0
-    given: float = 0.0
-    paused_s: float = 0.0
-    pauses: float = 0.0
+    sum_of_means: float = 0.0
+    sum_of_squared_means: float = 0.0
+    degrees_of_freedom: float = 0.0
+    squared_deviations: float = 0.0
+    # Decayed sums over turns that ended in a tool call.
+    tool_calls: float = 0.0
+    generated_tokens: float = 1.0
+    tool_tokens: float = 0.0
+    tool_s: float = 0.0
 
-    @property
-    def growth(self) -> float:
-        """Tokens of context for each one generated."""
-        return 1 + self.given / self.generated
-
-    def paused(self, generated: int, given: int, seconds: float) -> None:
-        keep = 0.999
-        self.generated = keep * self.generated + generated
-        self.given = keep * self.given + given
-        self.paused_s = keep * self.paused_s + seconds
-        self.pauses = keep * self.pauses + 1
+    def record_turn(self, generated_tokens: int, tool_tokens: int, tool_s: float) -> None:
+        decay = 1 - 1 / HISTORY_TURNS
+        self.tool_calls = decay * self.tool_calls + 1
+        self.generated_tokens = decay * self.generated_tokens + generated_tokens
+        self.tool_tokens = decay * self.tool_tokens + tool_tokens
+        self.tool_s = decay * self.tool_s + tool_s
 
 
 @dataclass(slots=True, eq=False)
-class Level:
-    """What is known of one group's lengths, in logarithms."""
+class GroupLength:
+    """The estimate of one group's mean length, and sums over its finished samples."""
 
-    key: int
-    kind: Kind
+    distribution: LengthDistribution
     mean: float
     variance: float
-    earlier: float = 0.0  # how many samples of earlier epochs count, and the sum of their lengths
+    earlier_count: float = 0.0  # how many samples of earlier epochs count
     earlier_total: float = 0.0
     count: int = 0
     total: float = 0.0
     squares: float = 0.0
 
     def record(self, tokens: int, truncated: bool) -> None:
-        # In logarithms, an episode that ends before its first tool call would look far more extreme than it is.
-        least = 1.5 * self.kind.given / self.kind.pauses if self.kind.pauses else 0
-        length = math.log(max(tokens, least, 1)) + 0.25 * truncated  # a truncated one would have gone on
+        # As a logarithm, an episode that ends before its first tool call would look far more extreme than it is.
+        calls = self.distribution.tool_calls
+        floor = 1.5 * self.distribution.tool_tokens / calls if calls else 0
+        length = math.log(max(tokens, floor, 1)) + (0.25 if truncated else 0)  # a truncated one would have gone on
         self.count += 1
         self.total += length
         self.squares += length * length
 
 
-class Lengths:
+class LengthPredictor:
+    """Keeps the distributions, and fits them and the open groups to the lengths seen so far."""
+
     def __init__(self) -> None:
-        self._kinds: dict[tuple[int, bool], Kind] = {}
-        self._earlier: OrderedDict[int, tuple[float, float]] = OrderedDict()
+        self._distributions: dict[tuple[int, bool], LengthDistribution] = {}
+        self._earlier: OrderedDict[int, tuple[float, float]] = OrderedDict()  # each prompt's count and offset
 
-    def kind(self, budget: int, single: bool) -> Kind:
-        key = (budget.bit_length(), single)
-        if key not in self._kinds:
+    def distribution(self, budget: int, single_turn: bool) -> LengthDistribution:
+        key = (budget.bit_length(), single_turn)
+        if key not in self._distributions:
             guess = math.log(min(budget / 4, 8000))  # people set a budget at a few times the usual length
-            self._kinds[key] = Kind(single, guess, guess)
-        return self._kinds[key]
+            self._distributions[key] = LengthDistribution(single_turn, initial_mean=guess, mean=guess)
+        return self._distributions[key]
 
-    def level(self, key: int, kind: Kind) -> Level:
-        level = Level(key, kind, kind.mean, kind.between + kind.doubt)
+    def open_group(self, key: int, prior: LengthDistribution) -> GroupLength:
+        """Return a new group's estimate, which starts from its prompt's lengths in earlier epochs."""
+        group = GroupLength(prior, prior.mean, prior.between + prior.mean_variance)
         if key in self._earlier:
             count, offset = self._earlier[key]
-            level.earlier, level.earlier_total = count, count * (kind.mean + offset)
-            level.variance = 1 / (1 / level.variance + count / kind.within)
-            level.mean += offset * count / kind.within * level.variance
-        return level
+            group.earlier_count, group.earlier_total = count, count * (prior.mean + offset)
+            group.variance = 1 / (1 / group.variance + count / prior.within)
+            group.mean += offset * count / prior.within * group.variance
+        return group
 
-    def retire(self, level: Level) -> None:
-        """The group has no open sample left."""
-        if not level.count:
+    def close_group(self, key: int, group: GroupLength) -> None:
+        """Learn from a group that has no open sample left."""
+        if not group.count:
             return
-        kind, mean = level.kind, level.total / level.count
-        keep = 1 - 1 / MEMORY_GROUPS
-        kind.groups, kind.levels = keep * kind.groups + 1, keep * kind.levels + mean
-        kind.squares = keep * kind.squares + mean * mean - kind.within / level.count
-        kind.pairs = keep * kind.pairs + level.count - 1
-        kind.scatter = keep * kind.scatter + level.squares - level.total * mean
-        kind.within = max((kind.scatter + 10 * 0.2) / (kind.pairs + 10), 0.005)
-        count = level.count + level.earlier
-        self._earlier[level.key] = min(count / 2, 6), (level.total + level.earlier_total) / count - kind.mean
-        self._earlier.move_to_end(level.key)
-        if len(self._earlier) > REMEMBERED_PROMPTS:
+        prior, mean = group.distribution, group.total / group.count
+        decay = 1 - 1 / HISTORY_GROUPS
+        prior.groups = decay * prior.groups + 1
+        prior.sum_of_means = decay * prior.sum_of_means + mean
+        prior.sum_of_squared_means = decay * prior.sum_of_squared_means + mean * mean - prior.within / group.count
+        prior.degrees_of_freedom = decay * prior.degrees_of_freedom + group.count - 1
+        prior.squared_deviations = decay * prior.squared_deviations + group.squares - group.total * mean
+        deviations = prior.squared_deviations + PRIOR_SAMPLES * PRIOR_WITHIN
+        prior.within = max(deviations / (prior.degrees_of_freedom + PRIOR_SAMPLES), 0.005)
+        count = group.count + group.earlier_count
+        self._earlier[key] = min(count / 2, 6), (group.total + group.earlier_total) / count - prior.mean
+        self._earlier.move_to_end(key)
+        if len(self._earlier) > MAX_REMEMBERED_PROMPTS:
             self._earlier.popitem(last=False)
 
-    def update(self, levels: list[Level], group: np.ndarray, tokens: np.ndarray) -> None:
-        """Fit every open group, given each open sample's group, as an index, and its tokens so far."""
+    def update(self, groups: list[GroupLength], samples: list[tuple[GroupLength, int]]) -> None:
+        """Fit every open group, given each open sample's group and its tokens so far."""
+        indices = {group: index for index, group in enumerate(groups)}
+        owner, tokens = np.array([(indices[group], tokens) for group, tokens in samples]).T
         # A group's open samples are taken as so many copies of its longest.
-        longest = np.ones(len(levels))
-        np.maximum.at(longest, group, tokens)
-        copies = np.bincount(group, (tokens / longest[group]) ** 2, len(levels))
-        count, total = np.array([(v.count + v.earlier, v.total + v.earlier_total) for v in levels]).T
-        mean, variance = np.empty((2, len(levels)))
-        for kind in {level.kind: None for level in levels}:
-            own = np.array([level.kind is kind for level in levels])
+        longest = np.ones(len(groups))
+        np.maximum.at(longest, owner, tokens)
+        copies = np.bincount(owner, (tokens / longest[owner]) ** 2, len(groups))
+        count, total = np.array([(g.count + g.earlier_count, g.total + g.earlier_total) for g in groups]).T
+        mean, variance = np.empty((2, len(groups)))
+        for prior in dict.fromkeys(group.distribution for group in groups):
+            own = np.array([group.distribution is prior for group in groups])
             for _ in range(2):
-                mean[own], variance[own] = _fit(kind, count[own], total[own], np.log(longest[own]), copies[own])
-        for level, new_mean, new_variance in zip(levels, mean.tolist(), variance.tolist(), strict=True):
-            level.mean, level.variance = new_mean, new_variance
+                mean[own], variance[own] = _fit(prior, count[own], total[own], np.log(longest[own]), copies[own])
+        for group, new_mean, new_variance in zip(groups, mean.tolist(), variance.tolist(), strict=True):
+            group.mean, group.variance = new_mean, new_variance
 
 
 def _fit(
-    kind: Kind, count: np.ndarray, total: np.ndarray, bound: np.ndarray, copies: np.ndarray
+    prior: LengthDistribution, count: np.ndarray, total: np.ndarray, bound: np.ndarray, copies: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's mean and variance given its kind, and one step of the kind toward its groups."""
-    between, within = kind.between, kind.within
-    # The finished samples alone give a normal belief. The open ones bend it, so it is summed over a grid.
+    """Return each group's posterior mean and variance, and move their distribution one step toward them."""
+    between, within = prior.between, prior.within
+    # The finished samples alone give a normal posterior. The lower bounds skew it, so it is summed over a grid.
     spread = (1 / between + count / within) ** -0.5
-    centre = (kind.mean / between + total / within) * spread**2
+    centre = (prior.mean / between + total / within) * spread**2
     shift = np.maximum(bound - centre, 0) * copies / (copies + within / spread**2)
     grid = (centre + shift)[:, None] + spread[:, None] * _GRID
-    chances = copies[:, None] * _log_above((bound[:, None] - grid) / math.sqrt(within))
-    chances -= ((grid - centre[:, None]) / spread[:, None]) ** 2 / 2
-    chances = np.exp(chances - chances.max(1, keepdims=True))
-    chances /= chances.sum(1, keepdims=True)
-    mean = (chances * grid).sum(1)
-    variance = (chances * (grid - mean[:, None]) ** 2).sum(1).clip(1e-4, between)
-    # Fisher scoring, in which a group counts for as much as is known of it.
-    known, finished = 1 - variance / between, kind.groups * between / (between + within / 4)
-    offsets = mean - kind.mean
-    earlier = kind.levels / max(kind.groups, 1e-9) - kind.mean
+    density = copies[:, None] * _log_survival((bound[:, None] - grid) / math.sqrt(within))
+    density -= ((grid - centre[:, None]) / spread[:, None]) ** 2 / 2
+    density = np.exp(density - density.max(1, keepdims=True))
+    density /= density.sum(1, keepdims=True)
+    mean = (density * grid).sum(1)
+    variance = (density * (grid - mean[:, None]) ** 2).sum(1).clip(1e-4, between)
+    # This is a step of Fisher scoring, in which a group counts for as much as is known of it.
+    known, finished = 1 - variance / between, prior.groups * between / (between + within / 4)
+    offsets = mean - prior.mean
+    finished_offset = prior.sum_of_means / max(prior.groups, 1e-9) - prior.mean
     weight = between + finished + float(known.sum())
-    step = (between * (kind.guess - kind.mean) + finished * earlier + float(offsets.sum())) / weight
-    excess = float(((offsets - known * step) ** 2 + variance - between).sum()) + PRIOR_GROUPS * (BETWEEN - between)
-    excess += kind.squares - 2 * kind.mean * kind.levels + kind.groups * (kind.mean**2 - between)
-    change = excess / (float((known**2).sum()) + kind.groups + PRIOR_GROUPS + float(np.abs(offsets).sum()))
-    kind.between = min(max(between + change, between / 1.5, 0.01), between * 1.5, 4.0)
-    kind.mean, kind.doubt = kind.mean + max(min(step, 1.0), -1.0), between / weight
-    return mean + (1 - known) * max(min(step, 1.0), -1.0), variance + (1 - known) ** 2 * kind.doubt
+    step = (between * (prior.initial_mean - prior.mean) + finished * finished_offset + float(offsets.sum())) / weight
+    excess = float(((offsets - known * step) ** 2 + variance - between).sum()) + PRIOR_GROUPS * (
+        PRIOR_BETWEEN - between
+    )
+    excess += (
+        prior.sum_of_squared_means - 2 * prior.mean * prior.sum_of_means + prior.groups * (prior.mean**2 - between)
+    )
+    change = excess / (float((known**2).sum()) + prior.groups + PRIOR_GROUPS + float(np.abs(offsets).sum()))
+    step = max(min(step, 1.0), -1.0)
+    prior.between = min(max(between + change, between / 1.5, 0.01), between * 1.5, 4.0)
+    prior.mean += step
+    prior.mean_variance = between / weight
+    return mean + (1 - known) * step, variance + (1 - known) ** 2 * prior.mean_variance
 
 
-def _log_above(z: np.ndarray) -> np.ndarray:
-    return _LOG_ABOVE[_index(z)] - (np.maximum(z, 6) ** 2 - 36) / 2  # type: ignore[no-any-return]
+def _table_index(z: np.ndarray) -> np.ndarray:
+    return np.asarray((z.clip(-6, 6) + 6) * 20 + 0.5, np.intp)
 
 
-def survival(mean: np.ndarray, variance: np.ndarray, tokens: np.ndarray, ahead: np.ndarray) -> np.ndarray:
-    """For each sample, the chance that it grows by each of these numbers of tokens."""
-    lengths = np.maximum(tokens[:, None] + np.insert(ahead, 0, 0, 1), 1)
-    above = _log_above((np.log(lengths) - mean[:, None]) / np.sqrt(variance)[:, None])
-    return np.asarray(np.exp(above[:, 1:] - above[:, :1]))
+def _log_survival(z: np.ndarray) -> np.ndarray:
+    return np.asarray(_LOG_SURVIVAL[_table_index(z)] - (np.maximum(z, 6) ** 2 - 36) / 2)
 
 
-def remaining(mean: np.ndarray, variance: np.ndarray, tokens: np.ndarray, budget: np.ndarray) -> np.ndarray:
-    """For each sample, four lengths that it may still have to go, given that it has not ended yet."""
+def survival(mean: np.ndarray, variance: np.ndarray, tokens: np.ndarray, growth: np.ndarray) -> np.ndarray:
+    """Return, for each sample, the probability that it grows by each of these numbers of tokens."""
+    lengths = np.maximum(tokens[:, None] + np.insert(growth, 0, 0, 1), 1)
+    logs = _log_survival((np.log(lengths) - mean[:, None]) / np.sqrt(variance)[:, None])
+    return np.asarray(np.exp(logs[:, 1:] - logs[:, :1]))
+
+
+def remaining_quantiles(mean: np.ndarray, variance: np.ndarray, tokens: np.ndarray, budget: np.ndarray) -> np.ndarray:
+    """Return, for each sample, four quantiles of the tokens still to come, given that it has not finished yet."""
     spread = np.sqrt(variance)
     z = (np.log(np.maximum(tokens, 1)) - mean) / spread
-    beyond = np.maximum(z - 6, 0)[:, None]
-    lengths = np.exp(np.minimum(mean[:, None] + spread[:, None] * (_QUANTILES[_index(z)] + beyond), 22))
-    return np.minimum(np.maximum(lengths - tokens[:, None], 1), budget[:, None])  # type: ignore[no-any-return]
+    quantiles = _QUANTILES_ABOVE[_table_index(z)] + np.maximum(z - 6, 0)[:, None]
+    lengths = np.exp(np.minimum(mean[:, None] + spread[:, None] * quantiles, 22))
+    return np.asarray(np.minimum(np.maximum(lengths - tokens[:, None], 1), budget[:, None]))

@@ -1,125 +1,126 @@
-"""Moving samples from the replicas that would finish last to those that would finish first.
+"""Migration of samples from the replicas that would finish last to those that would finish first.
 
-A move costs a prefill. It is made only if the later of the two replicas then ends sooner by more than that.
-A sample never returns to a replica that it was moved from, and must grow by half between two moves.
+A migration costs a prefill, so it is made only if the later of the two replicas then finishes sooner by more than
+that. A sample never returns to a replica that it has left, and must grow by half between two migrations.
 """
 
 import numpy as np
 
-from rollyard.schedule.state import ORDER, GroupState, PoolState, SampleState
+from rollyard.schedule.state import NORM_ORDER, GroupState, PoolState, SampleState
 
-# Chosen by sweeps in the simulator. Forecasts are rough, so acting on smaller gaps costs more than it gains.
-GAP = 0.1  # of the time left, between two replicas, before anything moves
-STOP = 0.03  # the gap at which moving ends
-PAYBACK = 1.5  # what a move must gain, beyond its own prefill, in such prefills
-LATENCY_STEPS = 4  # an abort and a new request
-FILL = 0.9  # of the target's cache
-ROUNDS = 2
-SETTLE = 1.5
-SPEED = 0.25  # the share of the latest replica's time by which a target's speed counts
+# These come from sweeps in the simulator. Forecasts are rough, so acting on smaller gaps costs more than it gains.
+START_GAP, STOP_GAP = 0.1, 0.03  # between two replicas, as shares of the time left, at which migration starts and stops
+MIN_GAIN_PREFILLS = 1.5  # what a migration must gain beyond its own prefill, in such prefills
+LATENCY_STEPS = 4  # what an abort and a new request take
+MAX_TARGET_SHARE = 0.9  # of the target's cache
+PAIRING_ROUNDS = 2
+COOLDOWN_GROWTH = 1.5
+SPEED_WEIGHT = 0.25  # in ranking targets, a replica's slowness counts for this share of the latest replica's time
 
 
-def rebalance(ledger: PoolState, waiting_s: float, review_s: float) -> list[SampleState]:
-    """Gives claims new homes, and returns them. `waiting_s` is the work that has no home yet."""
-    moved: list[SampleState] = []
-    for role in {replica.role for replica in ledger.replicas}:
-        among = ledger.up & [replica.role == role for replica in ledger.replicas]
+def rebalance(pool: PoolState, waiting_s: float, review_s: float) -> list[SampleState]:
+    """Reassign samples, and return them. `waiting_s` is the work that is not assigned yet."""
+    migrated: list[SampleState] = []
+    for role in {replica.role for replica in pool.replicas}:
+        among = pool.up & [replica.role == role for replica in pool.replicas]
         peers = np.flatnonzero(among)
-        for turn in range(ROUNDS if len(peers) > 1 else 0):
-            finish_s = ledger.finish_s()
-            fair_s, sources = ledger.fair_s(finish_s, among, waiting_s), peers[np.argsort(-finish_s[peers])].tolist()
-            # Of two idle replicas the faster is the better. A later round pairs them differently.
-            ranks = finish_s[peers] + SPEED * finish_s[sources[0]] * ledger.model.slowness[peers]
-            targets = [replica for replica in peers[np.argsort(ranks)].tolist() if _is_known(ledger, replica)]
-            for late, early in zip(sources, targets[turn * (not moved) :], strict=False):
-                if finish_s[late] < fair_s * (1 + GAP / 4) or finish_s[early] > finish_s[late] * (1 - GAP):
+        if len(peers) < 2:
+            continue
+        for pairing in range(PAIRING_ROUNDS):
+            finish_s = pool.finish_s()
+            balanced_s = pool.balanced_s(finish_s, among, waiting_s)
+            sources = peers[np.argsort(-finish_s[peers])].tolist()
+            ranks = finish_s[peers] + SPEED_WEIGHT * finish_s[sources[0]] * pool.model.slowness[peers]
+            # A sample cannot come back, so it goes to no busy replica whose speed is about to be known.
+            untimed = (pool.num_seqs > 0) & np.isnan(pool.model.raw_slowness)
+            targets = [replica for replica in peers[np.argsort(ranks)].tolist() if not untimed[replica]]
+            offset = 0 if migrated else pairing  # if nothing has migrated, try other pairs
+            for source, target in zip(sources, targets[offset:], strict=False):
+                source_s = finish_s[source]
+                if source_s < balanced_s * (1 + START_GAP / 4) or finish_s[target] > source_s * (1 - START_GAP):
                     break
-                if finish_s[late] < 10 * review_s:  # what is known of it is too stale for so short a time
+                if source_s < 10 * review_s:  # the forecast is too stale for so short a time
                     break
-                moved += _shift(ledger, late, early)
-    return moved
+                migrated += _migrate(pool, source, target)
+    return migrated
 
 
-def _is_known(ledger: PoolState, replica: int) -> bool:
-    """A sample cannot come back, so it goes to no busy replica whose speed is about to be known."""
-    return not (ledger.count[replica] and np.isnan(ledger.model.apparent[replica]))
-
-
-def _can_move(claim: SampleState, target: int) -> bool:
-    ticket = claim.ticket
-    free = ticket is None or (
-        ticket.movable and ticket.watched and ticket.replica == claim.home and not (ticket.split and not ticket.made)
+def _can_migrate(sample: SampleState, target: int) -> bool:
+    ticket = sample.ticket
+    interruptible = ticket is None or (
+        ticket.movable and ticket.watched and ticket.replica == sample.assigned_to and (ticket.made or not ticket.split)
     )
-    return free and claim.tokens >= claim.settled_until and target not in claim.left_behind
+    return bool(interruptible) and sample.tokens >= sample.migrate_after_tokens and target not in sample.migrated_from
 
 
-def _shift(ledger: PoolState, source: int, target: int) -> list[SampleState]:
-    costs, (slow_source, slow_target) = ledger.model.costs, ledger.model.slowness[[source, target]].tolist()
-    # A difference in speed that has not lasted yet is no reason to move, but reason enough not to.
-    slow_target = float(
-        np.fmax(slow_target, slow_source * ledger.model.apparent[target] / ledger.model.apparent[source])
-    )
-    work_source, work_target = ledger.work_s[[source, target]].tolist()
-    tail_source, tail_target = np.maximum(ledger.tail[[source, target]], 1e-30).tolist()
+def _root(power: float) -> float:
+    return float(max(power, 0.0) ** (1 / NORM_ORDER))
 
-    def root(tail: float) -> float:
-        return float(max(tail, 0.0) ** (1 / ORDER))
 
-    # Each candidate is the samples of one group, which pay for their prompt together, ranked by gain for cost.
-    candidates: dict[GroupState, list[tuple[SampleState, float]]] = {}
-    for claim in ledger.replicas[source].claims:
-        if _can_move(claim, target):
-            own_s = costs.prefill_s(claim.group.tokens, claim.context) if claim.cached_on == source else 0.0
-            candidates.setdefault(claim.group, []).append((claim, own_s))
-    ranked = []
-    for group, members in candidates.items():
-        prompt_s = costs.prefill_s(ledger.cached_tokens(group, target), group.tokens)
-        work, tail, cost = 0.0, 0.0, prompt_s
-        for claim, own_s in members:
-            work, tail, cost = work + claim.work_s, tail + claim.tail, cost + own_s
-        gain = work + root(tail_source) - root(tail_source - tail)
-        ranked.append((gain / (work + cost + root(tail_target + tail) - root(tail_target)), prompt_s, members))
-    ranked.sort(key=lambda entry: -entry[0])
+def _migrate(pool: PoolState, source: int, target: int) -> list[SampleState]:
+    """Reassign samples from one replica to another, a group at a time so that they pay for one prompt together."""
+    costs, raw_slowness = pool.model.costs, pool.model.raw_slowness
+    source_slowness, target_slowness = pool.model.slowness[[source, target]].tolist()
+    # A difference in speed that has not lasted yet is no reason to migrate, but it is reason enough not to.
+    target_slowness = float(np.fmax(target_slowness, source_slowness * raw_slowness[target] / raw_slowness[source]))
+    source_work_s, target_work_s = pool.work_s[[source, target]].tolist()
+    source_tail, target_tail = np.maximum(pool.tail[[source, target]], 1e-30).tolist()
 
-    moved: list[SampleState] = []
-    for _, prompt_s, members in ranked:
-        source_s, target_s = (
-            slow_source * (work_source + root(tail_source)),
-            slow_target * (work_target + root(tail_target)),
-        )
-        if target_s > source_s * (1 - STOP):
+    def finish_s(work_s: float = 0.0, tail: float = 0.0, prefill_s: float = 0.0) -> tuple[float, float]:
+        """Return when the source and the target would finish, if this much more were to migrate."""
+        source_s = source_slowness * (source_work_s - work_s + _root(source_tail - tail))
+        return source_s, target_slowness * (target_work_s + work_s + prefill_s + _root(target_tail + tail))
+
+    def later_s(first_s: float, second_s: float) -> float:
+        """Return the later of two uncertain times. Sharing the same steps between two replicas does not shorten it."""
+        return _root(first_s**NORM_ORDER + second_s**NORM_ORDER)
+
+    # For each group, the running totals of work, tail and prefill as one more of its samples migrates.
+    candidates: dict[GroupState, list[SampleState]] = {}
+    totals: dict[GroupState, list[tuple[float, float, float]]] = {}
+    for sample in pool.replicas[source].claims:
+        if _can_migrate(sample, target):
+            group = sample.group
+            if group not in candidates:
+                candidates[group] = []
+                totals[group] = [(0.0, 0.0, costs.prefill_s(pool.cached_tokens(group, target), group.prompt_tokens))]
+            work_s, tail, prefill_s = totals[group][-1]
+            if sample.cached_on == source:
+                prefill_s += costs.prefill_s(group.prompt_tokens, sample.context_tokens)
+            candidates[group].append(sample)
+            totals[group].append((work_s + sample.work_s, tail + sample.tail, prefill_s))
+
+    def gain_for_cost(group: GroupState) -> float:
+        work_s, tail, prefill_s = totals[group][-1]
+        gain_s = work_s + _root(source_tail) - _root(source_tail - tail)
+        return gain_s / (work_s + prefill_s + _root(target_tail + tail) - _root(target_tail))
+
+    migrated: list[SampleState] = []
+    for group in sorted(candidates, key=gain_for_cost, reverse=True):
+        source_s, target_s = finish_s()
+        if target_s > source_s * (1 - STOP_GAP):
             break
-        # The later of two uncertain times. Sharing out the same steps between two replicas does not shorten it.
-        later = root(source_s**ORDER + target_s**ORDER)
-        group = members[0][0].group
-        room = FILL * ledger.limit[target] - ledger.kv[target] - ledger.reserved(target)
-        room -= group.tokens - ledger.held_tokens(group, target)
-        seats = ledger.seats[target] - ledger.count[target]
-        work, tail, cost, best, choice = 0.0, 0.0, prompt_s, later - LATENCY_STEPS * costs.step_s, None
-        for count, (claim, own_s) in enumerate(members, 1):
-            work, tail, cost, room = (
-                work + claim.work_s,
-                tail + claim.tail,
-                cost + own_s,
-                room - claim.tokens - max(claim.growth, 0),
-            )
-            if room < 0 or count > seats:
+        room = MAX_TARGET_SHARE * pool.kv_limit[target] - pool.kv_tokens[target] - pool.reserved_tokens(target)
+        room -= group.prompt_tokens - pool.held_tokens(group, target)
+        free_seqs = pool.max_seqs[target] - pool.num_seqs[target]
+        best_s, best_count = later_s(source_s, target_s) - LATENCY_STEPS * costs.step_s, 0
+        for count, sample in enumerate(candidates[group], 1):
+            room = room - sample.tokens - max(sample.growth_tokens, 0)
+            if room < 0 or count > free_seqs:
                 break
-            ends = root(
-                (slow_source * (work_source - work + root(tail_source - tail))) ** ORDER
-                + (slow_target * (work_target + work + cost + root(tail_target + tail))) ** ORDER
-            )
-            if (ends := ends + PAYBACK * slow_target * cost) < best:
-                best, choice = ends, (count, work, tail, cost)
-        if choice:
-            count, work, tail, cost = choice
-            work_source, tail_source = work_source - work, tail_source - tail
-            work_target, tail_target = work_target + work + cost, tail_target + tail
-            for claim, _ in members[:count]:
-                ledger.unsettle(claim)
-                claim.work_s += cost / count
-                ledger.settle(claim, target)
-                claim.left_behind += (source,)
-                claim.settled_until = SETTLE * claim.tokens + 32
-                moved.append(claim)
-    return moved
+            work_s, tail, prefill_s = totals[group][count]
+            end_s = later_s(*finish_s(work_s, tail, prefill_s)) + MIN_GAIN_PREFILLS * target_slowness * prefill_s
+            if end_s < best_s:
+                best_s, best_count = end_s, count
+        if best_count:
+            work_s, tail, prefill_s = totals[group][best_count]
+            source_work_s, source_tail = source_work_s - work_s, source_tail - tail
+            target_work_s, target_tail = target_work_s + work_s + prefill_s, target_tail + tail
+            for sample in candidates[group][:best_count]:
+                pool.unassign(sample)
+                sample.work_s += prefill_s / best_count
+                pool.assign(sample, target)
+                sample.migrated_from += (source,)
+                sample.migrate_after_tokens = COOLDOWN_GROWTH * sample.tokens + 32
+                migrated.append(sample)
+    return migrated

@@ -1,64 +1,69 @@
-"""rollyard's policy. docs/scheduler.md gives the reasons; this file ties the parts together.
+"""rollyard's own policy, which ties the other modules of this package together. docs/scheduler.md gives the reasons.
 
-Every open sample has a claim. A claim has a home, where its requests start at once, or it waits in the queue.
+Every open sample is either assigned to a replica, where its requests start at once, or waits in the queue.
 """
 
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-import numpy as np
-
-from rollyard.schedule import admission, migration, pace
-from rollyard.schedule.admission import Queue
+from rollyard.schedule import admission, migration, progress
 from rollyard.schedule.costs import Costs
-from rollyard.schedule.lengths import Lengths
+from rollyard.schedule.lengths import LengthDistribution, LengthPredictor
 from rollyard.schedule.policy import Policy, Ticket, serves
-from rollyard.schedule.prefixes import Prefixes
+from rollyard.schedule.prefixes import PrefixTable
 from rollyard.schedule.state import GroupState, PoolState, SampleState
 from rollyard.types import Load, Role
 
-PATIENCE_S = 600.0  # a sample without a deadline is treated as due this long after it came, so none waits for ever
-MISSED_TOKENS = 300  # more than any engine's block
-REVIEWS = 40  # in the time that the present work is expected to take
-REVIEW_S = (0.1, 2.0)
+DEFAULT_DEADLINE_S = 600.0  # after its arrival, for a sample that has none, so that no sample waits for ever
+HIT_SLACK_TOKENS = 300  # a cache hit may fall short by this much, which is more than any engine's block
+REVIEWS_PER_BATCH = 40  # in the time that the present work is expected to take
+MIN_REVIEW_S, MAX_REVIEW_S = 0.1, 2.0
 # A review reads every stream, at some tens of microseconds each. This holds it to a few percent of a core.
-REVIEW_S_PER_SAMPLE, RAREST_REVIEW_S = 1e-3, 10.0
+REVIEW_S_PER_SAMPLE, MAX_BUSY_REVIEW_S = 1e-3, 10.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Mechanisms:
-    """Each can be turned off, to measure what it gains."""
+    """Switches with which benchmarks and tests measure what each mechanism gains."""
 
     admission: bool = True
-    parking: bool = True
-    stems: bool = True
-    splitting: bool = True
+    preemption: bool = True
+    shared_prefixes: bool = True
+    spreading: bool = True
     lengths: bool = True
     longest_first: bool = True
-    moves: bool = True
+    migration: bool = True
     costs: bool = True
 
 
 class Planner(Policy):
+    """Forecasts when each replica will finish, and admits, preempts and migrates samples to lower the latest."""
+
     def __init__(self, mechanisms: Mechanisms | None = None) -> None:
-        self._use = use = mechanisms or Mechanisms()
+        self._enabled = enabled = mechanisms or Mechanisms()
         self.ledger = PoolState()
-        self._lengths, self._prefixes = Lengths(), Prefixes()
-        self._queue = Queue(self.ledger, use.admission, use.splitting, use.longest_first)
-        self._claims: dict[Hashable, SampleState] = {}
-        self._groups: dict[tuple[int, object], GroupState] = {}
-        self._new: list[SampleState] = []
-        self.moves = self.parked = 0
+        self.preemptions = 0
+        self._lengths = LengthPredictor()
+        self._prefixes = PrefixTable()
+        self._queue = admission.WaitingQueue(
+            self.ledger,
+            limit_kv=enabled.admission,
+            spread_groups=enabled.spreading,
+            longest_first=enabled.longest_first,
+        )
+        self._samples: dict[Hashable, SampleState] = {}
+        self._groups: dict[tuple[int, LengthDistribution], GroupState] = {}
+        self._submitted: list[SampleState] = []  # since the last `decide`
 
     def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
-        ledger = self.ledger
-        ledger.grow(replica + 1)
-        state = ledger.replicas[replica]
-        state.capacity.stated, state.role = kv_tokens, "prefill" if role == "prefill" else "both"
-        state.churn += 1e9  # whatever it had cached is gone
-        ledger.up[replica] = True
-        ledger.set_limits(replica)
+        self.ledger.resize(replica + 1)
+        state = self.ledger.replicas[replica]
+        state.capacity.reported_tokens = kv_tokens
+        state.role = "prefill" if role == "prefill" else "both"
+        state.written_tokens += 1e9  # whatever it had cached is gone
+        self.ledger.up[replica] = True
+        self.ledger.update_limits(replica)
         self._queue.pool_changed()
 
     def leave(self, replica: int) -> None:
@@ -68,158 +73,157 @@ class Planner(Policy):
     def observe(self, replica: int, load: Load) -> None:
         if replica < len(self.ledger.replicas) and load.kv_used is not None and load.running is not None:
             state = self.ledger.replicas[replica]
-            state.capacity.shared(load.kv_used, self.ledger.kv[replica], load.running > state.requests)
-            self.ledger.set_limits(replica)
+            state.capacity.record_usage(load.kv_used, self.ledger.kv_tokens[replica], load.running > state.requests)
+            self.ledger.update_limits(replica)
 
     def expect(self, samples: int) -> None:
-        self._queue.coming = samples
+        self._queue.expected_samples = samples
 
     def paused(self, replica: int) -> None:
         if replica < len(self.ledger.replicas):
-            self.ledger.replicas[replica].meter.blind = True
+            self.ledger.replicas[replica].work.incomplete = True
 
     def submit(self, now: float, ticket: Ticket) -> None:
-        claim, seen_on = self._claims.get(ticket.sample), ticket.near
-        if claim and claim.group.key != ticket.group:  # its context was rewritten
+        sample, prefix_hint = self._samples.get(ticket.sample), ticket.near
+        if sample and sample.group.key != ticket.group:  # its context was rewritten
             self.close(ticket.sample, complete=True)
-            seen_on, claim = claim.cached_on, None
-        if claim is None:
-            claim = self._claims[ticket.sample] = SampleState(self._group(ticket), now + PATIENCE_S)
-            claim.group.samples += 1
-            claim.group.seen_on = seen_on
-        elif claim.turn_tokens and not claim.recalled and ticket.avoid is None:
-            given = ticket.response_tokens - claim.tokens
-            claim.group.level.kind.paused(claim.turn_tokens, max(given, 0), now - claim.paused_at)
-            claim.turn_tokens = 0
-        if claim.home is not None:
-            self.ledger.kv[claim.home] += ticket.response_tokens - claim.tokens
-        claim.ticket, claim.tokens, claim.budget = ticket, ticket.response_tokens, ticket.budget
-        claim.counted, claim.recalled = 0, False
-        claim.due = claim.due if ticket.deadline is None else ticket.deadline
-        self._new.append(claim)
+            prefix_hint, sample = sample.cached_on, None
+        if sample is None:
+            sample = self._samples[ticket.sample] = SampleState(self._group(ticket), now + DEFAULT_DEADLINE_S)
+            sample.group.open_samples += 1
+            sample.group.prefix_hint = prefix_hint
+        elif sample.turn_tokens and not sample.aborting and ticket.avoid is None:  # it is back from a tool call
+            tool_tokens = max(ticket.response_tokens - sample.tokens, 0)
+            sample.group.length.distribution.record_turn(sample.turn_tokens, tool_tokens, now - sample.paused_at)
+            sample.turn_tokens = 0
+        if sample.assigned_to is not None:
+            self.ledger.kv_tokens[sample.assigned_to] += ticket.response_tokens - sample.tokens
+        sample.ticket = ticket
+        sample.tokens, sample.budget = ticket.response_tokens, ticket.budget
+        sample.counted, sample.aborting = 0, False
+        if ticket.deadline is not None:
+            sample.deadline = ticket.deadline
+        self._submitted.append(sample)
 
     def decide(self, now: float) -> list[Ticket]:
-        ledger, started, homeless = self.ledger, [], []
-        for claim in dict.fromkeys(self._new):
-            if (ticket := claim.ticket) is None:
+        pool = self.ledger
+        assigned, unassigned = [], []
+        for sample in dict.fromkeys(self._submitted):
+            if (ticket := sample.ticket) is None:
                 continue
-            home = claim.home
-            if (
-                home is not None
-                and home != ticket.avoid
-                and ledger.up[home]
-                and serves(ledger.replicas[home].role, ticket.stage)
-            ):
-                started.append(claim)
+            replica = sample.assigned_to
+            usable = replica is not None and pool.up[replica] and serves(pool.replicas[replica].role, ticket.stage)
+            if usable and replica != ticket.avoid:
+                assigned.append(sample)
             else:
-                ledger.unsettle(claim)
-                homeless.append(claim)
-        self._new.clear()
-        if homeless:
-            for claim in homeless:
-                self._find_stem(claim.group)
-            ledger.forecast(homeless, self._use.lengths)
-            self._queue.add(homeless)
-        return [self._start(now, claim) for claim in started + self._queue.admit()]
+                pool.unassign(sample)
+                unassigned.append(sample)
+        self._submitted.clear()
+        if unassigned:
+            for sample in unassigned:
+                self._look_up_prefixes(sample.group)
+            pool.forecast(unassigned, self._enabled.lengths)
+            self._queue.add(unassigned)
+        return [self._start(now, sample) for sample in assigned + self._queue.admit()]
 
     def finish(self, now: float, ticket: Ticket, cached_tokens: int | None = None) -> None:
-        claim = self._claims[ticket.sample]
+        sample = self._samples[ticket.sample]
         if ticket.replica is None:
-            self._queue.remove(claim)
+            self._queue.remove(sample)
         else:
             state = self.ledger.replicas[ticket.replica]
-            if cached_tokens is not None and claim.returned:
-                expected, *bounds = claim.returned
-                state.capacity.returned(cached_tokens > expected - MISSED_TOKENS, *bounds)
-            claim.churn, claim.returned = state.churn, None
-            state.ended_tokens = max(state.ended_tokens, pace.count(self.ledger, claim))
-            state.meter.blind |= not ticket.watched
+            if cached_tokens is not None and sample.eviction_bound is not None:
+                hit = cached_tokens > sample.expected_hit_tokens - HIT_SLACK_TOKENS
+                state.capacity.record_cache_lookup(hit, sample.eviction_bound)
+            sample.written_at_pause, sample.eviction_bound = state.written_tokens, None
+            state.finished_tokens = max(state.finished_tokens, progress.count_new_tokens(self.ledger, sample))
+            state.work.incomplete |= not ticket.watched
             state.requests -= 1
             if not state.requests:
-                state.meter.seconds += now - state.timed_at
-        claim.ticket, claim.paused_at = None, now
+                state.work.seconds += now - state.timed_at
+        sample.ticket, sample.paused_at = None, now
 
     def close(self, sample: Hashable, complete: bool) -> None:
-        if (claim := self._claims.pop(sample, None)) is None:
+        if (state := self._samples.pop(sample, None)) is None:
             return
-        group = claim.group
-        self.ledger.unsettle(claim)
+        group = state.group
+        self.ledger.unassign(state)
         if complete:
-            group.level.record(claim.tokens, truncated=claim.budget <= 0)
-        group.samples -= 1
-        if not group.samples:
-            del self._groups[group.key, group.level.kind]
-            self._lengths.retire(group.level)
-            if group.stem:
-                group.stem.groups -= 1
+            group.length.record(state.tokens, truncated=state.budget <= 0)
+        group.open_samples -= 1
+        if not group.open_samples:
+            del self._groups[group.key, group.length.distribution]
+            self._lengths.close_group(group.key, group.length)
+            if group.shared_prefix:
+                group.shared_prefix.open_groups -= 1
 
     @property
     def review_s(self) -> float | None:
-        if not self._claims:
+        if not self._samples:
             return None
         left_s = float(self.ledger.finish_s().max(initial=0)) if self.ledger.model.timings else 0.0
-        frugal_s = min(REVIEW_S_PER_SAMPLE * len(self._claims), RAREST_REVIEW_S)
-        return max(min(left_s / REVIEWS, REVIEW_S[1]), REVIEW_S[0], frugal_s)
+        affordable_s = min(REVIEW_S_PER_SAMPLE * len(self._samples), MAX_BUSY_REVIEW_S)
+        return max(min(left_s / REVIEWS_PER_BATCH, MAX_REVIEW_S), MIN_REVIEW_S, affordable_s)
 
     def review(self, now: float) -> list[Ticket]:
-        ledger, use = self.ledger, self._use
-        claims = [claim for claim in self._claims.values() if not claim.group.blocks]
-        if not (claims and ledger.replicas):
+        pool, enabled = self.ledger, self._enabled
+        samples = [sample for sample in self._samples.values() if not sample.group.block_hashes]  # seen by `decide`
+        if not (samples and pool.replicas):
             return []
-        pace.measure(ledger, claims, now, use.costs, waiting=self._queue.work_s > 0)
-        self._refresh(claims)
-        admission.end_leases(ledger, claims, now)
+        progress.measure(pool, samples, now, learn_costs=enabled.costs, work_waits=self._queue.work_s > 0)
+        groups = [group.length for group in self._groups.values()]
+        self._lengths.update(groups, [(sample.group.length, sample.tokens) for sample in samples])
+        pool.forecast(samples, enabled.lengths, update_totals=True)
+        admission.expire_idle(pool, samples, now)
         self._queue.reorder()
-        recalled = []
-        for claim in migration.rebalance(ledger, self._queue.work_s, self.review_s or 0) if use.moves else ():
-            self.moves += 1
-            if (ticket := claim.ticket) and ticket.replica is not None and not claim.recalled:
-                claim.recalled = True
-                recalled.append(ticket)
-        if use.admission and use.parking:
-            self.parked += admission.park(ledger)
-        return recalled
+        to_abort = []
+        if enabled.migration:
+            for sample in migration.rebalance(pool, self._queue.work_s, self.review_s or 0):
+                if (ticket := sample.ticket) and ticket.replica is not None and not sample.aborting:
+                    sample.aborting = True
+                    to_abort.append(ticket)
+        if enabled.admission and enabled.preemption:
+            self.preemptions += admission.preempt(pool)
+        return to_abort
 
     def hardware(self, replica: int) -> tuple[Costs, int | None]:
-        """The replica's costs and KV capacity, as far as they have been learned."""
-        ledger = self.ledger
-        costs = Costs(*(cost * float(ledger.model.slowness[replica]) for cost in ledger.model.costs))
-        return costs, int(ledger.limit[replica]) if math.isfinite(ledger.limit[replica]) else None
+        """Return the replica's costs and KV capacity, as far as they have been learned."""
+        model, kv_limit = self.ledger.model, self.ledger.kv_limit[replica]
+        return model.costs.scaled(float(model.slowness[replica])), int(kv_limit) if math.isfinite(kv_limit) else None
 
     def _group(self, ticket: Ticket) -> GroupState:
-        kind = self._lengths.kind(ticket.response_tokens + ticket.budget, ticket.last)
-        if (ticket.group, kind) not in self._groups:
-            blocks = self._prefixes.note(ticket.group, ticket.prompt)
-            level = self._lengths.level(ticket.group, kind)
-            self._groups[ticket.group, kind] = GroupState(ticket.group, len(ticket.prompt), blocks, level)
-        return self._groups[ticket.group, kind]
+        distribution = self._lengths.distribution(ticket.response_tokens + ticket.budget, single_turn=ticket.last)
+        if (ticket.group, distribution) not in self._groups:
+            self._groups[ticket.group, distribution] = GroupState(
+                key=ticket.group,
+                prompt_tokens=len(ticket.prompt),
+                block_hashes=self._prefixes.add(ticket.group, ticket.prompt),
+                length=self._lengths.open_group(ticket.group, distribution),
+            )
+        return self._groups[ticket.group, distribution]
 
-    def _find_stem(self, group: GroupState) -> None:
-        if group.blocks:
-            stem, group.prompt = self._prefixes.split(group.blocks, group.tokens)
-            group.blocks = []
-            if stem and self._use.stems:
-                group.stem = stem
-                stem.groups += 1
-                if group.seen_on is not None:
-                    stem.released[group.seen_on] = self.ledger.replicas[group.seen_on].churn
+    def _look_up_prefixes(self, group: GroupState) -> None:
+        if not group.block_hashes:
+            return
+        shared, group.prompt = self._prefixes.lookup(group.block_hashes, group.prompt_tokens)
+        group.block_hashes = []
+        if shared and self._enabled.shared_prefixes:
+            group.shared_prefix = shared
+            shared.open_groups += 1
+            if group.prefix_hint is not None:
+                shared.released[group.prefix_hint] = self.ledger.replicas[group.prefix_hint].written_tokens
 
-    def _start(self, now: float, claim: SampleState) -> Ticket:
-        assert claim.ticket and claim.home is not None
-        state = self.ledger.replicas[claim.home]
-        claim.ticket.replica, claim.ticket.cached_tokens, claim.spare_steps = claim.home, claim.cached_tokens, None
-        if claim.cached_on == claim.home and claim.cached_tokens > claim.group.tokens + MISSED_TOKENS:
-            claim.returned = claim.cached_tokens, state.churn - claim.churn, float(self.ledger.kv[claim.home])
+    def _start(self, now: float, sample: SampleState) -> Ticket:
+        ticket, replica = sample.ticket, sample.assigned_to
+        assert ticket and replica is not None
+        state = self.ledger.replicas[replica]
+        ticket.replica, ticket.cached_tokens = replica, sample.cached_tokens
+        sample.stalled_since = None
+        if sample.cached_on == replica and sample.cached_tokens > sample.group.prompt_tokens + HIT_SLACK_TOKENS:
+            sample.expected_hit_tokens = sample.cached_tokens
+            written_since = state.written_tokens - sample.written_at_pause
+            sample.eviction_bound = written_since + float(self.ledger.kv_tokens[replica])
         if not state.requests:
             state.timed_at = now
         state.requests += 1
-        return claim.ticket
-
-    def _refresh(self, claims: list[SampleState]) -> None:
-        """Forecast every claim again, and with that every replica."""
-        ledger, groups = self.ledger, list(self._groups.values())
-        for index, group in enumerate(groups):
-            group.index = index
-        members, tokens = np.array([(claim.group.index, claim.tokens) for claim in claims]).T
-        self._lengths.update([group.level for group in groups], members, tokens)
-        ledger.forecast(claims, self._use.lengths, everyone=True)
+        return ticket

@@ -1,67 +1,61 @@
-"""Which prompts begin alike, and which replicas hold or have cached each beginning."""
+"""Which prompts share a prefix, and which replicas hold or have cached each prefix."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from rollyard.types import Tokens
 
-BLOCK = 128  # tokens; a miss within one block costs little
-REMEMBERED_BLOCKS = 1 << 18
+BLOCK_TOKENS = 128  # a miss within one block costs little
+MAX_BLOCKS = 1 << 18
 
 
 @dataclass(slots=True, eq=False)
 class Prefix:
-    """A prompt up to some block. It exists only where a prompt ends, or where two have been seen to part."""
+    """A whole prompt, or the blocks at its start that it shares with another."""
 
     tokens: int
-    groups: int = 0  # open groups that begin with it
-    holders: dict[int, int] = field(default_factory=dict)  # for each replica, the samples or groups there that use it
-    released: dict[int, float] = field(default_factory=dict)  # each replica's `churn` when its last holder left
+    open_groups: int = 0  # how many have this as their shared prefix
+    holders: dict[int, int] = field(default_factory=dict)  # for each replica, how many groups there use it
+    released: dict[int, float] = field(default_factory=dict)  # each replica's `written_tokens` when the last one left
 
-    def hold(self, replica: int) -> bool:
-        """Whether it is the first holder there."""
+    def hold(self, replica: int) -> None:
         self.holders[replica] = self.holders.get(replica, 0) + 1
-        return self.holders[replica] == 1
 
-    def release(self, replica: int, churn: float) -> bool:
-        """Whether it was the last holder there."""
+    def release(self, replica: int, written_tokens: float) -> None:
         self.holders[replica] -= 1
-        if self.holders[replica]:
-            return False
-        del self.holders[replica]
-        self.released[replica] = churn
-        return True
+        if not self.holders[replica]:
+            del self.holders[replica]
+            self.released[replica] = written_tokens
 
 
-class Prefixes:
-    """A prompt is taken as two parts: the longest stem that it shares with another prompt, and the rest."""
+class PrefixTable:
+    """Finds the longest prefix that each prompt shares with another, from chained hashes of its blocks."""
 
     def __init__(self) -> None:
-        self._first_user: OrderedDict[int, int | None] = OrderedDict()  # of a block; None once it has had two
+        self._owners: OrderedDict[int, int | None] = OrderedDict()  # each block's group; None once it has had two
         self._prefixes: dict[int, Prefix] = {}
 
-    def note(self, group: int, prompt: Tokens) -> list[int]:
-        """Returns a key for each block, which stands for the prompt up to that block's end."""
-        data, size, key, keys = prompt.tobytes(), BLOCK * prompt.itemsize, 0, []
-        for start in range(0, len(data), size):
-            keys.append(key := hash((key, data[start : start + size])))
-        keys.append(hash((key, group)))  # for the whole prompt, which may also be another's stem
-        users = self._first_user
-        for key in reversed(keys):
-            users[key] = group if users.pop(key, group) == group else None
-        while len(users) > REMEMBERED_BLOCKS:
-            self._prefixes.pop(users.popitem(last=False)[0], None)
-        return keys
+    def add(self, group: int, prompt: Tokens) -> list[int]:
+        """Return a hash for each block, which stands for the prompt up to that block's end."""
+        data, block_bytes = prompt.tobytes(), BLOCK_TOKENS * prompt.itemsize
+        key, hashes = 0, []
+        for start in range(0, len(data), block_bytes):
+            hashes.append(key := hash((key, data[start : start + block_bytes])))
+        hashes.append(hash((key, group)))  # the whole prompt gets its own, as it may also be another's shared prefix
+        owners = self._owners
+        for key in reversed(hashes):
+            owners[key] = group if owners.pop(key, group) == group else None
+        while len(owners) > MAX_BLOCKS:
+            self._prefixes.pop(owners.popitem(last=False)[0], None)
+        return hashes
 
-    def split(self, keys: list[int], tokens: int) -> tuple[Prefix | None, Prefix]:
-        """Call it once the prompts that arrived together have all been noted."""
-        shared = 0
-        while shared < (tokens - 1) // BLOCK and self._first_user.get(keys[shared], 0) is None:
-            shared += 1
-        stem = self._prefix(keys[shared - 1], shared * BLOCK) if shared else None
-        return stem, self._prefix(keys[-1], tokens)
+    def lookup(self, hashes: list[int], tokens: int) -> tuple[Prefix | None, Prefix]:
+        """Return a prompt's shared prefix, if any, and the whole prompt. Add all prompts that arrive together first."""
+        blocks = 0
+        while blocks < (tokens - 1) // BLOCK_TOKENS and self._owners.get(hashes[blocks], 0) is None:
+            blocks += 1
+        shared = self._prefix(hashes[blocks - 1], blocks * BLOCK_TOKENS) if blocks else None
+        return shared, self._prefix(hashes[-1], tokens)
 
     def _prefix(self, key: int, tokens: int) -> Prefix:
-        if key not in self._first_user:
-            return Prefix(tokens)
-        return self._prefixes.get(key) or self._prefixes.setdefault(key, Prefix(tokens))
+        return self._prefixes.setdefault(key, Prefix(tokens)) if key in self._owners else Prefix(tokens)

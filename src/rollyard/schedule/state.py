@@ -1,7 +1,7 @@
-"""Which sample has its place on which replica, and what that adds up to.
+"""The planner's state: which sample is assigned to which replica, and each replica's totals.
 
-A sample with a home counts there with its context, its expected growth and its expected work, whether it is running
-or in a tool call. A prompt and a stem count once on each replica that has a sample of theirs.
+An assigned sample counts on its replica with its context, its expected growth and its expected work, whether it is
+generating or in a tool call. A prompt or a shared prefix counts once on each replica that has a sample that uses it.
 """
 
 import math
@@ -11,226 +11,231 @@ from typing import Any
 import numpy as np
 
 from rollyard.schedule.capacity import Capacity
-from rollyard.schedule.costs import CostModel, Meter
-from rollyard.schedule.lengths import WEIGHTS, Level, remaining, survival
+from rollyard.schedule.costs import CostModel, WorkCounter
+from rollyard.schedule.lengths import QUANTILE_WEIGHTS, GroupLength, remaining_quantiles, survival
 from rollyard.schedule.policy import Ticket
 from rollyard.schedule.prefixes import Prefix
 from rollyard.types import Role
 
-# The longest of a replica's samples is estimated as a norm of this order, since that adds up and can be taken apart.
-ORDER = 12
-# The rest were chosen by sweeps in the simulator.
-HORIZONS = np.array([0.0, 0.15, 0.4, 0.9])  # in usual lengths: where a replica's use of KV is looked at for its peak
-# How much of that growth is set aside. A single turn that is preempted costs less than an empty seat; episodes more.
-GROWTH, AGENT_GROWTH = 0.5, 1.0
-RESERVE = 0.4  # the most of a cache that is set aside: a forecast of more is too far ahead to leave it idle for
-PAUSE = 0.5  # the share of a sample's tool time that its replica cannot fill with other work
-SPAN_WORK = 4  # in a sample's urgency, its work also stands for that of its siblings
+# A p-norm of this order stands in for the longest of a replica's samples: unlike a maximum, it can be subtracted from.
+NORM_ORDER = 12
+# The other constants come from sweeps in the simulator.
+HORIZONS = np.array([0.0, 0.15, 0.4, 0.9])  # where a replica's peak KV use is looked for, in typical lengths from now
+# The share of expected growth that is reserved. Preempting a single turn costs less than idle KV; an episode, more.
+GROWTH_SHARE, AGENT_GROWTH_SHARE = 0.5, 1.0
+MAX_RESERVED_SHARE = 0.4  # of a cache; growth beyond that is too far ahead to leave KV idle for
+IDLE_TOOL_SHARE = 0.5  # the share of a sample's tool time that its replica cannot fill with other work
+SIBLING_WORK_FACTOR = 4  # a sample's worst case counts its work this often, to stand for that of its siblings
 
 
 @dataclass(slots=True, eq=False)
 class GroupState:
+    """The open samples of one prompt."""
+
     key: int
-    tokens: int
-    blocks: list[int]
-    level: Level
+    prompt_tokens: int
+    block_hashes: list[int]  # emptied once `prompt` and `shared_prefix` have been looked up
+    length: GroupLength
     prompt: Prefix = field(default_factory=lambda: Prefix(0))
-    stem: Prefix | None = None
-    samples: int = 0
-    homes: dict[int, int] = field(default_factory=dict)  # how many of its samples each replica has
+    shared_prefix: Prefix | None = None
+    open_samples: int = 0
+    samples_on: dict[int, int] = field(default_factory=dict)  # how many of them each replica has
     waiting: list["SampleState"] = field(default_factory=list)
-    index: int = 0
-    seen_on: int | None = None  # where the context was that this one is a rewriting of
+    prefix_hint: int | None = None  # a replica that is known to have computed the start of this prompt
 
     @property
-    def stem_tokens(self) -> int:
-        return self.stem.tokens if self.stem else 0
+    def shared_tokens(self) -> int:
+        return self.shared_prefix.tokens if self.shared_prefix else 0
 
 
 @dataclass(slots=True, eq=False)
 class SampleState:
-    """One open sample."""
+    """One open sample, over all of its requests."""
 
     group: GroupState
-    due: float
-    tokens: int = 0  # that have followed the prompt
+    deadline: float
+    tokens: int = 0  # all that have followed the prompt
+    turn_tokens: int = 0  # those generated in this turn
     budget: int = 0
     ticket: Ticket | None = None  # None between turns
-    counted: int = 0  # of the ticket's tokens
-    home: int | None = None
-    cached_on: int | None = None  # the replica that last computed it
-    cached_tokens: int = 0  # how much of its context its home has, or will have from a sibling
+    counted: int = 0  # how many of the ticket's tokens are included in `tokens`
+    assigned_to: int | None = None
+    cached_on: int | None = None  # the replica that last computed its context
+    cached_tokens: int = 0  # how much of its context the assigned replica has, or will have from a sibling
     paused_at: float = 0.0
-    churn: float = 0.0  # its replica's, at that time
-    returned: tuple[int, float, float] | None = (
-        None  # at its return: tokens that should be cached, churn since, KV in use
-    )
-    turn_tokens: int = 0
-    spare_steps: float | None = None  # its replica's, at the review since which it has made no progress
-    recalled: bool = False
-    left_behind: tuple[int, ...] = ()
-    settled_until: float = 0.0  # it is not moved again until it has this many tokens
-    # The forecast, in the pool's typical seconds.
+    written_at_pause: float = 0.0  # its replica's `written_tokens` at that time
+    eviction_bound: float | None = None  # if this request should hit the cache: the cache's largest size if it misses
+    expected_hit_tokens: int = 0
+    stalled_since: float | None = None  # its replica's `decode_steps` at the first review after its last progress
+    aborting: bool = False  # its request has been returned by `review`, to migrate
+    migrated_from: tuple[int, ...] = ()
+    migrate_after_tokens: float = 0.0
+    # The forecast. Times are those of a replica of the pool's typical speed.
     work_s: float = 0.0
-    tail: float = 0.0  # how long its steps alone will take, to the power of ORDER
-    span_s: float = 0.0  # how long it may take from now, if things go badly
-    growth: float = 0.0  # tokens of KV that are set aside for it
+    tail: float = 0.0  # the seconds that its steps alone will take, to the power of NORM_ORDER
+    worst_case_s: float = 0.0  # how long it may still take
+    growth_tokens: float = 0.0  # the KV that is reserved for it
 
     @property
-    def context(self) -> int:
-        return self.group.tokens + self.tokens
+    def context_tokens(self) -> int:
+        return self.group.prompt_tokens + self.tokens
 
 
 @dataclass(slots=True, eq=False)
 class ReplicaState:
-    capacity: Capacity = field(default_factory=Capacity)
-    claims: dict[SampleState, None] = field(default_factory=dict)
-    meter: Meter = field(default_factory=Meter)
-    requests: int = 0
-    timed_at: float = 0.0  # its meter has its busy time up to here
-    ended_tokens: int = 0  # the most that a request has made, since the last review, and then ended
-    churn: float = 0.0  # tokens written to its cache, ever
-    spare_steps: float = 0.0  # steps, ever, beyond those that its prefills may have needed
+    """What the planner knows of one replica, beyond its entries in the arrays of `PoolState`."""
+
     role: Role = "both"
+    capacity: Capacity = field(default_factory=Capacity)
+    claims: dict[SampleState, None] = field(default_factory=dict)  # the assigned samples, in order
+    requests: int = 0
+    work: WorkCounter = field(default_factory=WorkCounter)
+    timed_at: float = 0.0  # `work` includes its busy time up to here
+    finished_tokens: int = 0  # the most tokens made since the last review by a request that has finished
+    written_tokens: float = 0.0  # all tokens ever written to its cache
+    decode_steps: float = 0.0  # all steps ever made, less those that its prefills may have needed
 
 
 class PoolState:
-    """The arrays have an entry for each replica."""
+    """The replicas, and their totals as arrays with one entry for each, so that a choice among many is vectorised."""
 
     def __init__(self) -> None:
         self.model = CostModel()
         self.replicas: list[ReplicaState] = []
+        self.room_version = 0  # rises whenever a replica may have gained room
         self.up = np.zeros(0, bool)
-        self.openings = 0  # how often a replica may have gained room
-        self.work_s: np.ndarray
-        self.tail: np.ndarray
-        self.growth: np.ndarray
-        self.work_s, self.tail, self.kv, self.growth, self.count, self.limit, self.seats = (
-            np.zeros(0) for _ in range(7)
-        )
+        self.kv_limit: np.ndarray = np.zeros(0)
+        self.max_seqs: np.ndarray = np.zeros(0)
+        # These are sums over the assigned samples.
+        self.num_seqs: np.ndarray = np.zeros(0)
+        self.kv_tokens: np.ndarray = np.zeros(0)
+        self.growth_tokens: np.ndarray = np.zeros(0)
+        self.work_s: np.ndarray = np.zeros(0)
+        self.tail: np.ndarray = np.zeros(0)
 
-    def grow(self, size: int) -> None:
-        if (more := size - len(self.replicas)) > 0:
-            self.replicas += (ReplicaState() for _ in range(more))
-            self.up = np.append(self.up, np.zeros(more, bool))
-            for name in ("work_s", "tail", "kv", "growth", "count", "limit", "seats"):
-                setattr(self, name, np.append(getattr(self, name), np.zeros(more)))
-            self.model.resize(size)
+    def resize(self, size: int) -> None:
+        if (added := size - len(self.replicas)) > 0:
+            self.replicas += (ReplicaState() for _ in range(added))
+            for name in ("up", "kv_limit", "max_seqs", "num_seqs", "kv_tokens", "growth_tokens", "work_s", "tail"):
+                setattr(self, name, np.append(array := getattr(self, name), np.zeros(added, array.dtype)))
+            self.model.add_replicas(added)
 
-    def set_limits(self, replica: int) -> None:
+    def update_limits(self, replica: int) -> None:
         capacity = self.replicas[replica].capacity
-        self.limit[replica], self.seats[replica] = capacity.kv_tokens, capacity.seats
-        self.openings += 1
+        self.kv_limit[replica], self.max_seqs[replica] = capacity.kv_tokens, capacity.max_seqs
+        self.room_version += 1
 
     def finish_s(self) -> np.ndarray:
-        """When each replica will be done: steps carry all its samples at once, so only the longest one's count."""
-        return np.asarray(self.model.slowness * (np.maximum(self.work_s, 0) + np.maximum(self.tail, 0) ** (1 / ORDER)))
+        """Return when each replica will be done. Its samples share steps, so only the longest one's steps count."""
+        longest_s = np.maximum(self.tail, 0) ** (1 / NORM_ORDER)
+        return np.asarray(self.model.slowness * (np.maximum(self.work_s, 0) + longest_s))
 
-    def reserved(self, replicas: int | slice = slice(None)) -> Any:
-        """The tokens that are kept free for samples to grow into."""
-        return np.minimum(np.maximum(self.growth[replicas], 0), RESERVE * self.limit[replicas])
-
-    def fair_s(self, finish_s: np.ndarray, among: np.ndarray, waiting_s: float) -> float:
-        """When the replicas in this mask would all be done, if their work and the waiting work were shared evenly."""
+    def balanced_s(self, finish_s: np.ndarray, among: np.ndarray, waiting_s: float) -> float:
+        """Return when the replicas in a mask would be done, if their work and the waiting work were shared evenly."""
         speed = among / self.model.slowness
         return float((speed @ finish_s + waiting_s) / speed.sum())
 
-    def settle(self, claim: SampleState, replica: int) -> None:
-        group, claim.home = claim.group, replica
-        claim.cached_tokens = min(self.cached_tokens(group, replica), claim.context - 1)
-        self.replicas[replica].claims[claim] = None
-        group.homes[replica] = group.homes.get(replica, 0) + 1
-        shared = 0
-        if group.homes[replica] == 1:
-            group.prompt.hold(replica)
-            shared = group.tokens - (0 if group.stem is None or group.stem.hold(replica) else group.stem.tokens)
-        self._add(claim, replica, shared, 1)
-
-    def unsettle(self, claim: SampleState) -> None:
-        if (replica := claim.home) is None:
-            return
-        group, state, claim.home = claim.group, self.replicas[replica], None
-        del state.claims[claim]
-        self.openings += 1
-        group.homes[replica] -= 1
-        shared = 0
-        if not group.homes[replica]:
-            del group.homes[replica]
-            group.prompt.release(replica, state.churn)
-            shared = group.tokens - (
-                0 if group.stem is None or group.stem.release(replica, state.churn) else group.stem.tokens
-            )
-        self._add(claim, replica, shared, -1)
-        if not state.claims:
-            self.work_s[replica] = self.tail[replica] = self.growth[replica] = 0  # whatever rounding has left
-
-    def _add(self, claim: SampleState, replica: int, shared: int, sign: int) -> None:
-        self.kv[replica] += sign * (shared + claim.tokens)
-        self.growth[replica] += sign * claim.growth
-        self.work_s[replica] += sign * claim.work_s
-        self.tail[replica] += sign * claim.tail
-        self.count[replica] += sign
+    def reserved_tokens(self, replicas: int | slice = slice(None)) -> Any:
+        """Return the KV that is kept free for samples to grow into."""
+        return np.minimum(np.maximum(self.growth_tokens[replicas], 0), MAX_RESERVED_SHARE * self.kv_limit[replicas])
 
     def held_tokens(self, group: GroupState, replica: int) -> int:
-        """How much of the prompt takes no more room there."""
-        if replica in group.homes:
-            return group.tokens
-        return group.stem.tokens if group.stem and replica in group.stem.holders else 0
+        """Return how much of the prompt is already in use on the replica, and so takes no more KV there."""
+        if replica in group.samples_on:
+            return group.prompt_tokens
+        return group.shared_prefix.tokens if group.shared_prefix and replica in group.shared_prefix.holders else 0
 
     def cached_tokens(self, group: GroupState, replica: int) -> int:
-        """How much of the prompt needs no prefill there. A cache drops what has been unused for longest."""
-        for prefix in (group.prompt, group.stem):
+        """Return how much of the prompt needs no prefill on the replica, whose cache is assumed to be LRU."""
+        for prefix in (group.prompt, group.shared_prefix):
             if prefix and (
                 replica in prefix.holders
-                or self.replicas[replica].churn - prefix.released.get(replica, -math.inf)
-                < min(self.limit[replica], 1e6) - self.kv[replica]
+                or self.replicas[replica].written_tokens - prefix.released.get(replica, -math.inf)
+                < min(self.kv_limit[replica], 1e6) - self.kv_tokens[replica]
             ):
                 return prefix.tokens
         return 0
 
-    def forecast(self, claims: list[SampleState], informed: bool, everyone: bool = False) -> None:
-        """Set each claim's forecast. With `everyone`, each replica's sums too; otherwise they must have no home."""
+    def assign(self, sample: SampleState, replica: int) -> None:
+        group = sample.group
+        sample.assigned_to = replica
+        sample.cached_tokens = min(self.cached_tokens(group, replica), sample.context_tokens - 1)
+        self.replicas[replica].claims[sample] = None
+        self._add_to_totals(sample, replica, 1)
+        if replica not in group.samples_on:
+            for prefix in filter(None, (group.prompt, group.shared_prefix)):
+                prefix.hold(replica)
+        group.samples_on[replica] = group.samples_on.get(replica, 0) + 1
+
+    def unassign(self, sample: SampleState) -> None:
+        if (replica := sample.assigned_to) is None:
+            return
+        group, state = sample.group, self.replicas[replica]
+        sample.assigned_to = None
+        del state.claims[sample]
+        self.room_version += 1
+        group.samples_on[replica] -= 1
+        if not group.samples_on[replica]:
+            del group.samples_on[replica]
+            for prefix in filter(None, (group.prompt, group.shared_prefix)):
+                prefix.release(replica, state.written_tokens)
+        self._add_to_totals(sample, replica, -1)
+        if not state.claims:  # clear what rounding has left
+            self.work_s[replica] = self.tail[replica] = self.growth_tokens[replica] = 0
+
+    def _add_to_totals(self, sample: SampleState, replica: int, sign: int) -> None:
+        """Add or subtract a sample. Call this while the sample does not hold its prompt there."""
+        self.kv_tokens[replica] += sign * (sample.context_tokens - self.held_tokens(sample.group, replica))
+        self.growth_tokens[replica] += sign * sample.growth_tokens
+        self.work_s[replica] += sign * sample.work_s
+        self.tail[replica] += sign * sample.tail
+        self.num_seqs[replica] += sign
+
+    def forecast(self, samples: list[SampleState], use_lengths: bool, update_totals: bool = False) -> None:
+        """Set each sample's forecast. Pass either unassigned samples, or all samples and `update_totals`."""
         costs, rows = self.model.costs, []
-        for claim in claims:
-            group = claim.group
-            level, kind = group.level, group.level.kind
-            belief = (
-                (level.mean, level.variance + kind.within, kind.mean) if informed else (kind.guess, 1.0, kind.guess)
-            )
-            unfilled = claim.cached_tokens if claim.ticket and not claim.counted and claim.home is not None else -1
-            home = 0 if claim.home is None else claim.home + 1
+        for sample in samples:
+            length = sample.group.length
+            prior = length.distribution
+            assigned = sample.assigned_to is not None
             rows.append(
                 (
-                    *belief,
-                    claim.tokens,
-                    claim.budget,
-                    group.tokens,
-                    GROWTH if kind.single else AGENT_GROWTH,
-                    kind.growth,
-                    kind.paused_s / kind.generated,
-                    unfilled,
-                    home,
+                    length.mean if use_lengths else prior.initial_mean,
+                    length.variance + prior.within if use_lengths else 1.0,
+                    prior.mean if use_lengths else prior.initial_mean,
+                    sample.tokens,
+                    sample.budget,
+                    sample.context_tokens,
+                    sample.cached_tokens
+                    if assigned and sample.ticket and not sample.counted
+                    else sample.context_tokens,
+                    GROWTH_SHARE if prior.single_turn else AGENT_GROWTH_SHARE,
+                    1 + prior.tool_tokens / prior.generated_tokens,  # tokens of context for each one generated
+                    prior.tool_s / prior.generated_tokens,
+                    sample.assigned_to if assigned else len(self.replicas),  # the unassigned get a bin of their own
                 )
             )
-        mean, variance, usual, tokens, budget, prompt, caution, ratio, pause_s, unfilled, homes = np.array(rows).T
-        ahead, context, homes = remaining(mean, variance, tokens, budget), prompt + tokens, homes.astype(np.intp)
-        expected = ahead @ WEIGHTS
-        contexts = context * expected + (ahead * ahead) @ WEIGHTS / 2  # summed over the tokens to come
-        work_s = expected * costs.token_s + contexts * (costs.read_s + (ratio - 1) * costs.pair_s) / ratio
-        alone_s = ahead * ((costs.step_s + PAUSE * pause_s) / ratio)[:, None]
-        tail, span_s = (alone_s) ** ORDER @ WEIGHTS, 2 * alone_s[:, 2] + SPAN_WORK * work_s
-        work_s += (unfilled >= 0) * (context - unfilled) * (costs.token_s + costs.pair_s * (context + unfilled) / 2)
+        mean, variance, typical, tokens, budget, context, computed, share, ratio, tool_s, bins = np.array(rows).T
+        remaining = remaining_quantiles(mean, variance, tokens, budget)
+        expected = remaining @ QUANTILE_WEIGHTS
+        reads = context * expected + (remaining * remaining) @ QUANTILE_WEIGHTS / 2
+        work_s = expected * costs.token_s + reads * (costs.read_s + (ratio - 1) * costs.pair_s) / ratio
+        steps_s = remaining * ((costs.step_s + IDLE_TOOL_SHARE * tool_s) / ratio)[:, None]
+        tail = steps_s**NORM_ORDER @ QUANTILE_WEIGHTS
+        worst_case_s = 2 * steps_s[:, 2] + SIBLING_WORK_FACTOR * work_s
+        work_s += (context - computed) * (costs.token_s + costs.pair_s * (context + computed) / 2)  # a pending prefill
 
-        # By each horizon a sample has either grown that much or ended. A replica's peak is at the worst of them.
-        horizons = np.minimum(np.exp(usual), tokens + budget)[:, None] * HORIZONS
+        # By each horizon a sample has either grown that much or finished. A replica's peak is at the worst of them.
+        horizons = np.minimum(np.exp(typical), tokens + budget)[:, None] * HORIZONS
         alive = survival(mean, variance, tokens, horizons) * (horizons < budget[:, None])
-        changes = caution[:, None] * (alive * horizons - (1 - alive) * tokens[:, None])
-        growth, size = changes.max(1), len(self.replicas) + 1
-        if everyone:
-            worst = np.argmax([np.bincount(homes, column, size) for column in changes.T], 0)
-            growth = np.where(homes > 0, changes[np.arange(len(claims)), worst[homes]], growth)
-            self.work_s, self.tail, self.growth = (
-                np.bincount(homes, column, size)[1:] for column in (work_s, tail, growth)
-            )
-        for claim, figures in zip(claims, np.stack([work_s, tail, growth, span_s], 1).tolist(), strict=True):
-            claim.work_s, claim.tail, claim.growth, claim.span_s = figures
+        changes = share[:, None] * (alive * horizons - (1 - alive) * tokens[:, None])
+        growth = changes.max(1)
+        if update_totals:
+            bins, size = bins.astype(np.intp), len(self.replicas)
+            peak = np.argmax([np.bincount(bins, column, size) for column in changes.T], 0)
+            growth = np.where(bins < size, changes[np.arange(len(samples)), peak[bins]], growth)
+            self.work_s = np.bincount(bins, work_s, size)[:size]
+            self.tail = np.bincount(bins, tail, size)[:size]
+            self.growth_tokens = np.bincount(bins, growth, size)[:size]
+        for sample, row in zip(samples, np.stack([work_s, tail, growth, worst_case_s], 1).tolist(), strict=True):
+            sample.work_s, sample.tail, sample.growth_tokens, sample.worst_case_s = row

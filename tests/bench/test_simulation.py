@@ -17,9 +17,9 @@ COSTS = Costs(1e-2, 1e-4, 1e-6, 1e-8)
 def run(tasks, **hardware):
     pool = [Hardware(COSTS, **{"kv_tokens": 10**6, "block_tokens": 1, **hardware})]
     simulation = Simulation(pool, POLICIES["round-robin"]())
-    outcome = simulation.run(Workload("", tasks, 10_000))
-    assert simulation.replicas[0].used == 0
-    return outcome
+    result = simulation.run(Workload("", tasks, 10_000))
+    assert simulation.replicas[0].used_tokens == 0
+    return result
 
 
 def decodes_s(context, count, batch=1):
@@ -27,19 +27,19 @@ def decodes_s(context, count, batch=1):
 
 
 def test_a_group_shares_its_prefill_and_its_steps():
-    outcome = run([Task(1000, [[Step(200)]] * 4)])
+    result = run([Task(1000, [[Step(200)]] * 4)])
     prefill_s = COSTS.step_s + COSTS.prefill_s(0, 1000) + 3 * COSTS.prefill_s(999, 1000)
-    assert outcome.seconds == pytest.approx(prefill_s + decodes_s(1000, 199, batch=4))
-    assert outcome.cache_hits == 3 * 999 / 4000
+    assert result.seconds == pytest.approx(prefill_s + decodes_s(1000, 199, batch=4))
+    assert result.cache_hits == 3 * 999 / 4000
 
 
-def test_a_long_prompt_is_prefilled_in_chunks_and_a_stem_once():
-    outcome = run([Task(1000, [[Step(1)]], 7, 600)] * 2, step_tokens=300)
-    assert outcome.seconds == pytest.approx(5 * COSTS.step_s + COSTS.prefill_s(0, 1000) + COSTS.prefill_s(600, 1000))
+def test_a_long_prompt_is_prefilled_in_chunks_and_a_shared_prefix_once():
+    result = run([Task(1000, [[Step(1)]], 7, 600)] * 2, max_batched_tokens=300)
+    assert result.seconds == pytest.approx(5 * COSTS.step_s + COSTS.prefill_s(0, 1000) + COSTS.prefill_s(600, 1000))
 
 
 def test_a_later_turn_computes_only_what_is_new_unless_it_was_evicted():
-    episode = Task(100, [[Step(10), Step(1, given=50, pause_s=5.0)]])
+    episode = Task(100, [[Step(10), Step(1, tool_tokens=50, pause_s=5.0)]])
     first_s = COSTS.step_s + COSTS.prefill_s(0, 100) + decodes_s(100, 9)
     assert run([episode]).seconds == pytest.approx(first_s + 5 + COSTS.step_s + COSTS.prefill_s(110, 160))
     assert run([episode, Task(20, [[Step(280)]])], kv_tokens=300).cache_hits == 0
@@ -64,5 +64,7 @@ def test_hardware_follows_the_data_sheets(model):
 def test_a_named_workload_repeats_and_keeps_its_budget(name):
     workload = SHAPES[name].workload(name, 3, 20)
     assert workload == SHAPES[name].workload(name, 3, 20) and workload.samples == 160
-    totals = [sum(step.given + step.generated for step in steps) for task in workload.tasks for steps in task.samples]
+    totals = [
+        sum(step.tool_tokens + step.generated for step in steps) for task in workload.tasks for steps in task.samples
+    ]
     assert min(totals) > 0 and max(totals) <= workload.max_tokens

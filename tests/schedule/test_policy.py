@@ -1,5 +1,7 @@
 """What every policy promises, under any order of events."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -28,10 +30,18 @@ def test_each_ticket_starts_once_where_it_may_and_nothing_is_left_behind(name, s
         policy.submit(now, ticket)
         waiting.append(ticket)
 
-    def follow(old, given=0, avoid=None):
-        sizes = old.response_tokens + old.made + given, max(old.budget - old.made - given, 1)
-        return Ticket(
-            old.sample, old.group, old.prompt, *sizes, old.last, None, old.stage, old.watched, old.movable, avoid
+    def follow(old, tool_tokens=0, avoid=None):
+        """Return the sample's next ticket."""
+        added = old.made + tool_tokens
+        return dataclasses.replace(
+            old,
+            response_tokens=old.response_tokens + added,
+            budget=max(old.budget - added, 1),
+            deadline=None,
+            avoid=avoid,
+            made=0,
+            replica=None,
+            cached_tokens=0,
         )
 
     def finish(tickets, index):
@@ -50,12 +60,15 @@ def test_each_ticket_starts_once_where_it_may_and_nothing_is_left_behind(name, s
         now += size / 4
         if action == "submit":
             prompt = np.array([0] * 300 + [size] * 200 * size, np.int32)
-            traits = size % 2 == 0, now + 9 if size == 5 else None, ROLES[replica], size != 3, size != 4
             for _ in range(size):
-                submit(Ticket(object(), size, prompt, 0, 5000, *traits))
+                ticket = Ticket(object(), size, prompt, 0, 5000, last=size % 2 == 0, stage=ROLES[replica])
+                ticket.deadline = now + 9 if size == 5 else None
+                ticket.watched, ticket.movable = size != 3, size != 4
+                submit(ticket)
         elif action == "progress":
             for ticket in running:
-                ticket.made += 8 * size * (ticket.watched and ticket.replica != replica) * (1 + ticket.replica)
+                if ticket.watched and ticket.replica != replica:
+                    ticket.made += 8 * size * (1 + ticket.replica)
             for ticket in policy.review(now):
                 assert ticket.movable and ticket.watched
                 submit(follow(finish(running, running.index(ticket))))
@@ -86,6 +99,6 @@ def test_each_ticket_starts_once_where_it_may_and_nothing_is_left_behind(name, s
         decide()
     assert not waiting
     if isinstance(policy, Planner):
-        ledger = policy.ledger
-        assert not np.any([ledger.kv, ledger.count, ledger.work_s, [state.requests for state in ledger.replicas]])
+        pool = policy.ledger
+        assert not np.any([pool.kv_tokens, pool.num_seqs, pool.work_s, [state.requests for state in pool.replicas]])
         assert policy.review_s is None

@@ -1,4 +1,4 @@
-"""The usual routing rules, for comparison. Each starts a request at once, and keeps later turns where the first was."""
+"""The usual routing rules, to compare the planner with, and the base class for a user's own."""
 
 import zlib
 from abc import abstractmethod
@@ -10,17 +10,20 @@ from rollyard.types import Role
 
 
 class Router(Policy):
-    """A policy that starts every request at once. `in_flight` counts each replica's requests."""
+    """A policy that starts every request at once, and sends an episode's later turns to the replica of its first.
+
+    `in_flight` counts each replica's requests.
+    """
 
     def __init__(self) -> None:
         self._roles: dict[int, Role] = {}
         self._waiting: dict[Ticket, None] = {}
-        self._homes: dict[Hashable, int] = {}
+        self._sticky: dict[Hashable, int] = {}
         self.in_flight: Counter[int] = Counter()
 
     @abstractmethod
     def pick(self, ticket: Ticket, replicas: list[int]) -> int:
-        """One of these replicas, for a sample's first request."""
+        """Return one of these replicas for a sample's first request."""
 
     def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
         self._roles = dict(sorted((self._roles | {replica: role}).items()))
@@ -34,10 +37,11 @@ class Router(Policy):
     def decide(self, now: float) -> list[Ticket]:
         started = []
         for ticket in list(self._waiting):
-            able = [replica for replica, role in self._roles.items() if serves(role, ticket.stage)]
-            if able := [replica for replica in able if replica != ticket.avoid] or able:
-                home = self._homes.get(ticket.sample)
-                ticket.replica = self._homes[ticket.sample] = home if home in able else self.pick(ticket, able)
+            eligible = [replica for replica, role in self._roles.items() if serves(role, ticket.stage)]
+            if eligible := [replica for replica in eligible if replica != ticket.avoid] or eligible:
+                previous = self._sticky.get(ticket.sample)
+                ticket.replica = previous if previous in eligible else self.pick(ticket, eligible)
+                self._sticky[ticket.sample] = ticket.replica
                 self.in_flight[ticket.replica] += 1
                 del self._waiting[ticket]
                 started.append(ticket)
@@ -50,38 +54,42 @@ class Router(Policy):
             self.in_flight[ticket.replica] -= 1
 
     def close(self, sample: Hashable, complete: bool) -> None:
-        self._homes.pop(sample, None)
+        self._sticky.pop(sample, None)
 
 
 class RoundRobin(Router):
-    _turn = -1
+    """Picks each replica in turn."""
+
+    _index = -1
 
     def pick(self, ticket: Ticket, replicas: list[int]) -> int:
-        self._turn += 1
-        return replicas[self._turn % len(replicas)]
+        self._index += 1
+        return replicas[self._index % len(replicas)]
 
 
 class LeastInFlight(Router):
-    """verl's default. A tie goes to the one chosen least, or episodes that start one by one would share a replica."""
+    """Picks the replica with the fewest requests, as verl does by default."""
 
     def __init__(self) -> None:
         super().__init__()
         self._chosen: Counter[int] = Counter()
 
     def pick(self, ticket: Ticket, replicas: list[int]) -> int:
-        self._chosen[best := min(replicas, key=lambda replica: (self.in_flight[replica], self._chosen[replica]))] += 1
+        # A tie goes to the one chosen least, or episodes that start one by one would all share a replica.
+        best = min(replicas, key=lambda replica: (self.in_flight[replica], self._chosen[replica]))
+        self._chosen[best] += 1
         return best
 
 
 class PrefixHash(Router):
-    """By the first 2,048 tokens, so a preamble longer than that sends everything to one replica."""
+    """Picks by a hash of the first 2,048 tokens, so a longer preamble sends everything to one replica."""
 
     def pick(self, ticket: Ticket, replicas: list[int]) -> int:
         return replicas[zlib.crc32(ticket.prompt[:2048].tobytes()) % len(replicas)]
 
 
 class WholeGroups(Router):
-    """llm-d's burst profile: each group to the replica that has had the fewest prompt tokens."""
+    """Sends each group to the replica that has had the fewest prompt tokens, as llm-d's burst profile does."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,7 +97,7 @@ class WholeGroups(Router):
         self._tokens: Counter[int] = Counter()
 
     def pick(self, ticket: Ticket, replicas: list[int]) -> int:
-        if not self._homes:  # a new batch
+        if not self._sticky:  # a new batch
             self._groups.clear()
             self._tokens.clear()
         if self._groups.get(ticket.group) not in replicas:
