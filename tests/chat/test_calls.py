@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import families
-from rollyard.chat.calls import MOST_CALLS, Parser, Tag
+from rollyard.chat.calls import MAX_CALLS, Parser, Tag
 
 TYPES = {"a": {"type": "integer"}, "b": {"type": "string"}, "c": {"anyOf": [{"type": "array"}, {"type": "null"}]}}
 PARSER = Parser(parameters={"f": TYPES, "g": {}})
@@ -59,18 +59,18 @@ def test_an_answer_is_not_taken_for_a_call(text):
         ("<function=f><parameter=a>1", "not closed"),
     ],
 )
-def test_a_broken_call_says_why_and_spares_the_next(body, why):
+def test_a_broken_call_has_an_error_and_the_next_is_still_parsed(body, why):
     broken, whole = read(f"<tool_call>{body}</tool_call>\n{families.hermes([G])}")
     assert why in broken and whole == G
 
 
-def test_arguments_may_spell_the_marks_and_xml_values_follow_the_schema():
-    sly = ("f", {"b": "</tool_call></think><tool_call>"})
-    assert read(families.hermes([sly])) == [sly]
+def test_arguments_may_contain_the_markers_and_xml_values_follow_the_schema():
+    with_markers = ("f", {"b": "</tool_call></think><tool_call>"})
+    assert read(families.hermes([with_markers])) == [with_markers]
     typed = ("f", {"a": 2, "b": "  x\n\ny", "c": [1, "z"], "other": "3"})
     assert read(families.xml([typed, ("f", {"c": None})])) == [typed, ("f", {"c": None})]
     assert PARSER.parse(f"Well.\n{families.hermes([F])}\n", 0)[0] == "Well."
-    assert len(read(families.hermes([G] * 500))) == MOST_CALLS
+    assert len(read(families.hermes([G] * 500))) == MAX_CALLS
 
 
 def test_a_format_can_be_fixed_and_a_template_may_have_opened_the_thinking():
@@ -78,7 +78,7 @@ def test_a_format_can_be_fixed_and_a_template_may_have_opened_the_thinking():
     assert read(families.hermes([F]) + "</think>No.", Parser(opens_thinking=True)) == []
 
 
-def test_tags():
+def test_the_last_closed_tag_is_the_call():
     parser = Parser("tags", tags={"search": Tag("find", "query", "information"), "code": Tag("run", "code", "")})
     assert read("<think>x</think><search>old<search> new </search>\n", parser) == [("find", {"query": "new"})]
     assert read("<code>\nprint(1)\n</code>", parser) == [("run", {"code": "print(1)"})]
@@ -93,4 +93,5 @@ PIECES += ' </think> <|python_tag|> { } [ ] ( ) " : , ; f a= 1 "name" "f" "argum
 @given(st.lists(st.sampled_from([*PIECES.split(" "), " ", "\n"]), max_size=14).map("".join))
 def test_no_text_raises_and_every_call_can_be_stored(text):
     for call in PARSER.parse(text, 3)[1]:
-        assert isinstance(call.arguments, dict) and (call.error or call.name) and json.dumps(call.to_dict())
+        assert isinstance(call.arguments, dict) and (call.error or call.name)
+        json.dumps(call.to_dict(), allow_nan=False, ensure_ascii=False).encode()

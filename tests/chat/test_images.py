@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import pickle
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ from PIL import Image
 import families
 import tiny_vision
 from rollyard import Sampling, Yard
+from rollyard.chat.chat import Chat, lazy_chat
 from rollyard.chat.images import from_png, to_png
 from rollyard.store.output import read_records, write_output
 from rollyard.store.records import flatten
@@ -22,13 +24,13 @@ SHORT = Sampling(max_tokens=5, seed=3, ignore_eos=True, top_k=0)
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
+def vision_model(tmp_path_factory):
     return tiny_vision.save(tmp_path_factory.mktemp("models") / "tiny", "idefics3")
 
 
 @pytest.fixture
-def act(seeing):
-    return Actor(seeing, transformers.AutoTokenizer.from_pretrained(seeing))
+def act(vision_model):
+    return Actor(vision_model, transformers.AutoTokenizer.from_pretrained(vision_model))
 
 
 def encoded(image, kind="PNG", **options):
@@ -36,28 +38,28 @@ def encoded(image, kind="PNG", **options):
     return buffer.getvalue()
 
 
-def asking(*parts):
+def user_turn(*parts):
     return [{"role": "user", "content": parts[0] if len(parts) == 1 else list(parts)}]
 
 
-def test_each_way_of_giving_an_image_has_the_processors_own_tokens(act, seeing, tmp_path):
+def test_each_way_of_giving_an_image_has_the_processors_own_tokens(act, vision_model, tmp_path):
     png = encoded(picture(1))
     (tmp_path / "a.png").write_bytes(png)
     url, text = f"data:image/png;base64,{base64.b64encode(png).decode()}", {"type": "text", "text": "What?"}
     rows = [
-        {"prompt": asking("<image>What?"), "images": [{"bytes": png, "path": None}], "data_source": "x"},
+        {"prompt": user_turn("<image>What?"), "images": [{"bytes": png, "path": None}], "data_source": "x"},
         {"problem": "<image>What?", "images": [picture(1)]},
-        {"prompt": asking({"type": "image"}, text), "image": str(tmp_path / "a.png")},
-        {"prompt": asking("What?"), "image": png},
-        {"messages": asking({"type": "image_url", "image_url": {"url": url}}, text), "images": None},
+        {"prompt": user_turn({"type": "image"}, text), "image": str(tmp_path / "a.png")},
+        {"prompt": user_turn("What?"), "image": png},
+        {"messages": user_turn({"type": "image_url", "image_url": {"url": url}}, text), "images": None},
     ]
     (tmp_path / "in.jsonl").write_text(json.dumps({"problem": "<image>What?", "images": ["a.png"]}))
     pq.write_table(pa.Table.from_pylist(rows[:1]), tmp_path / "in.parquet")
     samples = [
         sample for source in (rows, tmp_path / "in.jsonl", tmp_path / "in.parquet") for sample in act(["x"], source)
     ]
-    processor = transformers.AutoProcessor.from_pretrained(seeing)
-    chat = processor.apply_chat_template(asking({"type": "image"}, text), add_generation_prompt=True, tokenize=False)
+    processor = transformers.AutoProcessor.from_pretrained(vision_model)
+    chat = processor.apply_chat_template(user_turn({"type": "image"}, text), add_generation_prompt=True, tokenize=False)
     (expected,) = processor(text=[chat], images=[[picture(1)]], add_special_tokens=False)["input_ids"]
     for sample in samples:
         (segment,) = sample.segments
@@ -66,7 +68,7 @@ def test_each_way_of_giving_an_image_has_the_processors_own_tokens(act, seeing, 
         assert segment.messages[0]["content"] == [{"type": "image"}, text]
 
 
-def test_a_bad_image_fails_its_row_alone(act, model, tokenizer):
+def test_a_bad_image_fails_its_row_alone(act, fake, model, tokenizer):
     good = {"problem": "<image>?", "images": [picture(1)]}
     bad = {
         "2 images, and its messages have 1": {"images": [picture(1)] * 2},
@@ -74,7 +76,7 @@ def test_a_bad_image_fails_its_row_alone(act, model, tokenizer):
         "none of PNG": {"images": [b"junk"]},
         "cannot be read": {"images": [encoded(picture(1, (300, 300)))[:200]]},
         "missing.png cannot be read": {"images": ["missing.png"]},
-        "none is fetched": {"images": ["http://127.0.0.1:1/a.png"]},
+        "none is fetched": {"images": [f"{fake().url}/a.png"]},
         "images and token ids": {"prompt_token_ids": [1]},
         "videos": {"videos": ["a.mp4"]},
     }
@@ -83,7 +85,7 @@ def test_a_bad_image_fails_its_row_alone(act, model, tokenizer):
     assert "a model for text alone" in Actor(model, tokenizer)(["x"], [good])[0].error
 
 
-def test_rotation_and_transparency_are_settled_before_any_engine_sees_them():
+def test_rotation_and_transparency_are_resolved_before_any_engine_sees_them():
     exif = Image.Exif()
     exif[0x0112] = 6
     assert from_png(to_png(encoded(picture(1), "JPEG", exif=exif))).size == (24, 40)
@@ -97,7 +99,7 @@ def test_the_embedded_engine_agrees_with_a_forward_pass_over_the_tensors(tmp_pat
     async def agent(episode):
         await episode.generate(max_tokens=3)
         if episode.row:
-            episode.append_messages(asking("And ", {"type": "image", "image": picture(episode.sample, (20, 50))}))
+            episode.append_messages(user_turn("And ", {"type": "image", "image": picture(episode.sample, (20, 50))}))
         await episode.generate(max_tokens=3)
 
     rows = [{"question": "No image."}, *({"problem": "A <image>?", "images": [picture(seed)]} for seed in (1, 2))]
@@ -118,9 +120,8 @@ def test_a_tool_can_return_an_image_and_the_budget_never_cuts_one_in_half(act, t
     (sample,) = act(turns, tools=[zoom])
     (image,) = (request := act.engine.exchanges[1].request).images
     assert sample.segments[0].images == [image.png] and request.marked_ids.count(image.mark) == 1
-    assert (
-        not sample.segments[0].response_mask[image.start - len(request.prompt) : image.end - len(request.prompt)].any()
-    )
+    mask = sample.segments[0].response_mask[image.start - len(request.prompt) : image.end - len(request.prompt)]
+    assert len(mask) == image.end - image.start > 0 and not mask.any()
     for name in ("o.parquet", "o.jsonl"):
         write_output(tmp_path / name, flatten(sample), {})
         assert list(read_records(tmp_path / name)) == flatten(sample)
@@ -130,7 +131,7 @@ def test_a_tool_can_return_an_image_and_the_budget_never_cuts_one_in_half(act, t
     )
 
 
-def test_a_sampled_image_token_is_an_error_and_spares_the_tensors(act):
+def test_a_sampled_image_token_is_an_error_and_the_tensors_stay_usable(act):
     (sample,) = act(["a<image>"], [{"problem": "<image>?", "images": [picture(1)]}])
     assert "sampled an image's token" in sample.error and "pixel_values" not in act.batch.to_tensors()
     with act.yard(["x"]) as yard:
@@ -139,10 +140,10 @@ def test_a_sampled_image_token_is_an_error_and_spares_the_tensors(act):
     assert batch.samples[1].error is None and batch.to_tensors()["response_mask"].sum(1).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
-def test_a_server_gets_marks_and_images_and_must_make_our_tokens_of_them(fake, seeing, dialect):
-    rows, replica = [{"problem": "<image>?", "images": [picture(1)]}], fake(dialect, model="tiny")
-    processor = transformers.AutoProcessor.from_pretrained(seeing)
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+def test_a_server_gets_placeholders_and_images_and_must_expand_them_as_we_do(fake, vision_model, backend):
+    rows, replica = [{"problem": "<image>?", "images": [picture(1)]}], fake(backend, model="tiny")
+    processor = transformers.AutoProcessor.from_pretrained(vision_model)
 
     def expanding(**options):
         def expand(ids, pngs):
@@ -151,7 +152,7 @@ def test_a_server_gets_marks_and_images_and_must_make_our_tokens_of_them(fake, s
 
         return expand
 
-    with Yard([replica.url], model=seeing) as yard:
+    with Yard([replica.url], model=vision_model) as yard:
         replica.expand = expanding()
         (good,) = yard.generate(rows, sampling=SHORT)
         replica.expand = expanding(do_image_splitting=False)
@@ -160,7 +161,15 @@ def test_a_server_gets_marks_and_images_and_must_make_our_tokens_of_them(fake, s
     assert "same image processor settings" in bad.error
 
 
-def test_a_server_that_cannot_take_images_refuses_them(fake, seeing):
-    with Yard([fake(model="tiny", token_route=False).url], model=seeing) as yard:
+def test_a_server_that_cannot_take_images_refuses_them(fake, vision_model):
+    with Yard([fake(model="tiny", token_route=False).url], model=vision_model) as yard:
         (sample,) = yard.generate([{"problem": "<image>?", "images": [picture(1)]}])
     assert "takes no images: start it with --enable-scale-out" in sample.error
+
+
+def test_a_lazy_chat_is_small_when_pickled_and_still_expands_images(vision_model):
+    chat, png = Chat(str(vision_model)), to_png(picture(1))
+    pickled = pickle.dumps(lazy_chat(chat))
+    copy = pickle.loads(pickled)
+    assert len(pickled) < 1000 and copy.pad_token_id == chat.pad_token_id
+    assert copy.vision.tokens(png).tolist() == chat.vision.tokens(png).tolist()

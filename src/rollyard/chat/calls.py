@@ -1,4 +1,4 @@
-"""Tool calls in a turn's text. Nothing here raises: a call that cannot be read carries the reason, for the model."""
+"""Parsing of tool calls. Nothing here raises: a malformed call carries an error, which is shown to the model."""
 
 import ast
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from rollyard.types import ToolCall
 
 Format = Literal["auto", "hermes", "qwen3_xml", "llama", "mistral", "tags"]
-MOST_CALLS = 64  # in one turn; any more are left as text
+MAX_CALLS = 64  # in one turn; any more are left as text
 _NAME = r"[\w.\-]+"
 _FUNCTION = re.compile(r"\s*<function=([^>\n]*)>")
 _PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)(?:\n?</parameter>|\n?(?=<parameter=)|\Z)", re.DOTALL)
@@ -27,128 +27,138 @@ class Tag(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Parser:
+    """A parser for the tool calls in a turn's text. With the format "auto", the first format that matches is used."""
+
     format: Format = "auto"
-    parameters: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)  # by tool, their schemas
+    parameters: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)  # JSON schemas, by tool
     tags: Mapping[str, Tag] = dataclasses.field(default_factory=dict)
     opens_thinking: bool = False
 
     def parse(self, text: str, turn: int) -> tuple[str, list[ToolCall]]:
-        """The text less its well-formed calls, and all calls. One that is only mused on while thinking is none."""
+        """Return the text without its well-formed calls, and all calls. A call inside the thinking is ignored."""
         thinks = self.opens_thinking or text.lstrip().startswith("<think>")
         start = text.index("</think>") + len("</think>") if thinks and "</think>" in text else 0
-        readers = _READERS.values() if self.format == "auto" else [_READERS.get(self.format, _tagged)]
-        for reader in readers:
-            kept, calls, done = [], [], 0  # type: list[str], list[ToolCall], int
-            for begin, end, call in reader(self, text, start):
+        finders = _FINDERS.values() if self.format == "auto" else [_FINDERS.get(self.format, _find_tag)]
+        for find in finders:
+            calls: list[ToolCall] = []
+            kept, done = [], 0
+            for begin, end, call in find(self, text, start):
                 calls.append(dataclasses.replace(call, id=call.id or f"c{turn % 10**5:05}{len(calls):03}"))
                 if not call.error and self.format != "tags":
                     kept.append(text[done:begin])
                     done = end
-                if len(calls) == MOST_CALLS:
+                if len(calls) == MAX_CALLS:
                     break
             if calls:
                 return ("".join(kept) + text[done:]).strip() if kept else text, calls
         return text, []
 
 
-Found = Iterator[tuple[int, int, ToolCall]]
+_Matches = Iterator[tuple[int, int, ToolCall]]  # each call, after its start and end in the text
 
 
-def _refuse(constant: str) -> None:
+def _reject_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
 
 
-_decoder = json.JSONDecoder(strict=False, parse_constant=_refuse)  # models write raw line breaks in code
+_decoder = json.JSONDecoder(strict=False, parse_constant=_reject_constant)  # models write raw line breaks in code
 
 
-def _json(text: str, at: int) -> tuple[Any, int]:
-    """The value that starts there, and its end; or the error, and the same place."""
-    at = _skip(text, at)
+def _read_json(text: str, at: int) -> tuple[Any, int]:
+    """Return the JSON value at `at` and its end. If there is none, return a ValueError and where it should start."""
+    at = _skip_space(text, at)
     try:
         return _decoder.raw_decode(text, at)
     except (ValueError, RecursionError) as error:
         return ValueError(f"it is not valid JSON ({getattr(error, 'msg', error)})"), at
 
 
-def _skip(text: str, at: int, also: str = "") -> int:
+def _skip_space(text: str, at: int, also: str = "") -> int:
     while at < len(text) and (text[at].isspace() or text[at] in also):
         at += 1
     return at
 
 
-def _past(text: str, at: int, closer: str, opener: str) -> int:
-    """Where a call ends: after its closer, or at the next call if it was never closed."""
-    following = text.find(opener, at) % (len(text) + 1)
+def _call_end(text: str, at: int, closer: str, opener: str) -> int:
+    """Return where a call ends: after its closing tag, or at the next call if it was never closed."""
+    if (following := text.find(opener, at)) < 0:
+        following = len(text)
     closed = text.find(closer, at, following)
     return following if closed < 0 else closed + len(closer)
 
 
-def _call(name: Any, arguments: Any, id: Any = "") -> ToolCall:
+def _make_call(name: Any, arguments: Any, id: Any = "") -> ToolCall:
     if not (isinstance(name, str) and re.fullmatch(_NAME, name.strip())):
         return ToolCall("", {}, error="it does not name a tool")
     if isinstance(arguments, str):  # OpenAI's form
-        arguments = _json(arguments, 0)[0] if arguments.strip() else {}
-    fault = None if isinstance(arguments, dict) else "its arguments must be a JSON object"
-    try:
-        if not isinstance(arguments, ValueError):
-            json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, TypeError, RecursionError):
-        fault = "its arguments hold a value that JSON cannot"
-    fault = str(arguments) if isinstance(arguments, ValueError) else fault
+        arguments = _read_json(arguments, 0)[0] if arguments.strip() else {}
     id = id if isinstance(id, str) and re.fullmatch(r"[A-Za-z0-9]{9}", id) else ""  # as Mistral's templates demand
-    return ToolCall(name.strip(), {} if fault else arguments, id, fault)
+    error = _arguments_error(arguments)
+    return ToolCall(name.strip(), {} if error else arguments, id=id, error=error)
 
 
-def _from_object(value: Any) -> ToolCall:
+def _arguments_error(arguments: Any) -> str | None:
+    if isinstance(arguments, ValueError):
+        return str(arguments)
+    try:
+        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, TypeError, RecursionError):
+        return "its arguments hold a value that JSON cannot"
+    return None if isinstance(arguments, dict) else "its arguments must be a JSON object"
+
+
+def _call_from_object(value: Any) -> ToolCall:
     if not isinstance(value, dict):
-        why = str(value) if isinstance(value, ValueError) else "it must be an object with a name and arguments"
-        return ToolCall("", {}, error=why)
+        reason = str(value) if isinstance(value, ValueError) else "it must be an object with a name and arguments"
+        return ToolCall("", {}, error=reason)
     inner = value["function"] if isinstance(value.get("function"), dict) else value
-    return _call(inner.get("name"), inner.get("arguments", inner.get("parameters", {})), value.get("id"))
+    return _make_call(inner.get("name"), inner.get("arguments", inner.get("parameters", {})), value.get("id"))
 
 
-def _hermes(parser: Parser, text: str, at: int) -> Found:
-    """JSON, or Qwen3's XML, in <tool_call>."""
+def _find_hermes(parser: Parser, text: str, at: int) -> _Matches:
+    """Find <tool_call> tags that hold JSON or Qwen3's XML."""
     while (begin := text.find("<tool_call>", at)) >= 0:
         at = begin + len("<tool_call>")
         if opened := _FUNCTION.match(text, at):
-            call, at = _function(parser, text, opened)
+            call, at = _read_function(parser, text, opened)
         else:
-            value, at = _json(text, at)
-            call = _from_object(value)
-        at = _past(text, at, "</tool_call>", "<tool_call>")
+            value, at = _read_json(text, at)
+            call = _call_from_object(value)
+        at = _call_end(text, at, "</tool_call>", "<tool_call>")
         yield begin, at, call
 
 
-def _functions(parser: Parser, text: str, at: int) -> Found:
-    """<function=NAME> alone, around Qwen3's parameters or Llama's JSON."""
+def _find_functions(parser: Parser, text: str, at: int) -> _Matches:
+    """Find bare <function=NAME> tags that hold Qwen3's parameters or Llama's JSON."""
     while (begin := text.find("<function=", at)) >= 0 and (opened := _FUNCTION.match(text, begin)):
-        call, at = _function(parser, text, opened)
+        call, at = _read_function(parser, text, opened)
         yield begin, at, call
 
 
-def _function(parser: Parser, text: str, opened: re.Match[str]) -> tuple[ToolCall, int]:
-    name, at = opened[1].strip(), _skip(text, opened.end())
+def _read_function(parser: Parser, text: str, opened: re.Match[str]) -> tuple[ToolCall, int]:
+    name, at = opened[1].strip(), _skip_space(text, opened.end())
     if not text.startswith(("<parameter=", "</function>"), at):
-        value, at = _json(text, at)
-        return _call(name, value), _past(text, at, "</function>", "<function=")
-    end = _past(text, at, "</function>", "<function=")
+        value, at = _read_json(text, at)
+        return _make_call(name, value), _call_end(text, at, "</function>", "<function=")
+    end = _call_end(text, at, "</function>", "<function=")
     body, closed, _ = text[at:end].partition("</function>")
     if not closed:
-        return _call(name, ValueError("it is not closed with </function>")), at
+        return _make_call(name, ValueError("it is not closed with </function>")), at
     schemas = parser.parameters.get(name, {})
-    return _call(name, {k.strip(): _typed(v, schemas.get(k.strip())) for k, v in _PARAMETER.findall(body)}), end
+    return _make_call(
+        name, {k.strip(): _typed_value(v, schemas.get(k.strip())) for k, v in _PARAMETER.findall(body)}
+    ), end
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """XML has only text, so the tool's schema says what a value is."""
+def _typed_value(text: str, schema: Any) -> Any:
+    """Convert the text of an XML parameter to the type that the tool's schema gives it."""
     schema = schema if isinstance(schema, dict) else {}
-    kinds = json.dumps([option.get("type", option.get("$ref")) for option in schema.get("anyOf") or [schema]])
-    if text.strip() in ("null", "None") and '"null"' in kinds:
+    types = json.dumps([option.get("type", option.get("$ref")) for option in schema.get("anyOf") or [schema]])
+    if text.strip() in ("null", "None") and '"null"' in types:
         return None
-    if "string" in kinds or kinds == "[null]":
+    if "string" in types or types == "[null]":
         return text
-    value, end = _json(text, 0)
+    value, end = _read_json(text, 0)
     if not isinstance(value, ValueError) and not text[end:].strip():
         return value
     try:
@@ -157,34 +167,36 @@ def _typed(text: str, schema: Any) -> Any:
         return text
 
 
-def _mistral(parser: Parser, text: str, at: int) -> Found:
-    """A list of objects after [TOOL_CALLS], or in later models a name and its arguments."""
+def _find_mistral(parser: Parser, text: str, at: int) -> _Matches:
+    """Find [TOOL_CALLS] followed by a list of objects or, in later models, by a name and its arguments."""
     while (begin := text.find("[TOOL_CALLS]", at)) >= 0:
         named = _MISTRAL.match(text, at := begin + len("[TOOL_CALLS]"))
-        value, at = _json(text, named.end() if named else at)
+        value, at = _read_json(text, named.end() if named else at)
         if named:
-            yield begin, at, _call(named[1], value, named[2])
-        for item in () if named else value if isinstance(value, list) and value else [value]:
-            yield begin, at, _from_object(item)
+            yield begin, at, _make_call(named[1], value, named[2])
+        else:
+            items = value if isinstance(value, list) and value else [value]
+            yield from ((begin, at, _call_from_object(item)) for item in items)
 
 
-def _llama(parser: Parser, text: str, at: int) -> Found:
-    """JSON objects or Python calls, after <|python_tag|> or as the whole turn."""
+def _find_llama_body(parser: Parser, text: str, at: int) -> _Matches:
+    """Find JSON objects or Python calls, after <|python_tag|> or as the whole turn."""
     tag = text.find("<|python_tag|>", at)
-    begin, at = (tag, _skip(text, tag + len("<|python_tag|>"))) if tag >= 0 else (at, _skip(text, at))
+    begin = tag if tag >= 0 else at
+    at = _skip_space(text, tag + len("<|python_tag|>") if tag >= 0 else at)
     # Without the tag, an answer in JSON must not be taken for a call.
     named = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"]*)"(\s*,\s*"parameters")?').match(text, at)
-    meant = tag >= 0 or (named and (named[1] in parser.parameters or named[2]))
+    is_call = tag >= 0 or (named and (named[1] in parser.parameters or named[2]))
     if not text.startswith("{", at):
-        yield from ((begin, len(text), call) for call in _pythonic(parser, text[at:], tag >= 0))
-    while meant and text.startswith("{", at):
-        value, end = _json(text, at)
-        at = _skip(text, end, ";,") if end > at else len(text)
-        yield begin, at, _from_object(value)
+        yield from ((begin, len(text), call) for call in _read_pythonic(parser, text[at:], tag >= 0))
+    while is_call and text.startswith("{", at):
+        value, end = _read_json(text, at)
+        at = _skip_space(text, end, ";,") if end > at else len(text)
+        yield begin, at, _call_from_object(value)
         begin = at
 
 
-def _pythonic(parser: Parser, text: str, tagged: bool) -> list[ToolCall]:
+def _read_pythonic(parser: Parser, text: str, tagged: bool) -> list[ToolCall]:
     head = re.match(rf"\[?\s*({_NAME})\(", text)
     if not (tagged or (head and text.startswith("[") and head[1] in parser.parameters)):
         return []
@@ -194,19 +206,21 @@ def _pythonic(parser: Parser, text: str, tagged: bool) -> list[ToolCall]:
         if any(node.args for node in nodes):
             raise ValueError
         return [
-            _call(ast.unparse(n.func).removesuffix(".call"), {k.arg: ast.literal_eval(k.value) for k in n.keywords})
+            _make_call(
+                ast.unparse(n.func).removesuffix(".call"), {k.arg: ast.literal_eval(k.value) for k in n.keywords}
+            )
             for n in nodes
         ]
     except (ValueError, TypeError, AttributeError, SyntaxError, RecursionError, MemoryError):
         return [ToolCall("", {}, error="it must be JSON, or a call whose arguments are named literals")]
 
 
-def _llama_or_function(parser: Parser, text: str, at: int) -> Found:
-    yield from list(_functions(parser, text, at)) or _llama(parser, text, at)
+def _find_llama(parser: Parser, text: str, at: int) -> _Matches:
+    yield from list(_find_functions(parser, text, at)) or _find_llama_body(parser, text, at)
 
 
-def _tagged(parser: Parser, text: str, at: int) -> Found:
-    """The turn stops at the closing tag, even in mid-thought, so there is at most one call, and it is the last."""
+def _find_tag(parser: Parser, text: str, at: int) -> _Matches:
+    """Find the last closed tag. A turn stops at a closing tag, even inside its thinking, so it has one call at most."""
     closed = [(text.rfind(f"</{name}>"), name) for name in parser.tags]
     end, name = max(closed, default=(-1, ""))
     if end >= 0:
@@ -217,13 +231,13 @@ def _tagged(parser: Parser, text: str, at: int) -> Found:
             yield begin, end, ToolCall(tag.tool, {tag.parameter: text[begin + len(name) + 2 : end].strip()})
 
 
-def _xml(parser: Parser, text: str, at: int) -> Found:
-    yield from list(_hermes(parser, text, at)) or _functions(parser, text, at)
+def _find_qwen3_xml(parser: Parser, text: str, at: int) -> _Matches:
+    yield from list(_find_hermes(parser, text, at)) or _find_functions(parser, text, at)
 
 
-_READERS: dict[str, Callable[[Parser, str, int], Found]] = {
-    "hermes": _hermes,
-    "mistral": _mistral,
-    "llama": _llama_or_function,
-    "qwen3_xml": _xml,
+_FINDERS: dict[str, Callable[[Parser, str, int], _Matches]] = {
+    "hermes": _find_hermes,
+    "mistral": _find_mistral,
+    "llama": _find_llama,
+    "qwen3_xml": _find_qwen3_xml,
 }

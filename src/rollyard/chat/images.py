@@ -1,4 +1,4 @@
-"""Any image to a plain RGB PNG. Decoders differ on JPEG, transparency and rotation, so no engine may choose."""
+"""Conversion of any image to an RGB PNG, because engines differ in how they treat JPEG, transparency and rotation."""
 
 import base64
 import io
@@ -12,8 +12,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 def to_png(source: Any, folder: Path | None = None) -> bytes:
-    """From a PIL image, bytes, a data URL, a path, or a dict that holds one. A relative path starts at `folder`."""
-    pillow, operations = require("PIL.Image", "An image", "chat"), require("PIL.ImageOps", "An image", "chat")
+    """Convert a PIL image, bytes, a data URL, a path, or a dict that holds one. A relative path starts at `folder`."""
+    pillow, image_ops = require("PIL.Image", "An image", "chat"), require("PIL.ImageOps", "An image", "chat")
     while isinstance(source, dict):
         keys = ("bytes", "image", "path", "url", "image_url")
         source = next((source[key] for key in keys if source.get(key) is not None), None)
@@ -24,7 +24,7 @@ def to_png(source: Any, folder: Path | None = None) -> bytes:
             image.load()
         if data and (image.format, image.mode) == ("PNG", "RGB") and not image.info.keys() & {"exif", "transparency"}:
             return data
-        image = operations.exif_transpose(image).convert("RGBA")
+        image = image_ops.exif_transpose(image).convert("RGBA")
         flat = pillow.new("RGB", image.size, "white")
         flat.paste(image, mask=image)
         flat.save(buffer := io.BytesIO(), "PNG", compress_level=1)
@@ -32,8 +32,9 @@ def to_png(source: Any, folder: Path | None = None) -> bytes:
         raise
     except Exception as error:
         name = f"the image {str(source)[:80]}" if isinstance(source, str | Path) else "an image"
-        why = f"it is none of {', '.join(_FORMATS)}" if isinstance(error, pillow.UnidentifiedImageError) else None
-        raise InputError(f"{name} cannot be read: {why or getattr(error, 'strerror', 0) or describe(error)}") from error
+        if isinstance(error, pillow.UnidentifiedImageError):
+            raise InputError(f"{name} cannot be read: it is none of {', '.join(_FORMATS)}") from error
+        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or describe(error)}") from error
     return buffer.getvalue()
 
 

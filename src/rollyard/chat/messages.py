@@ -1,4 +1,4 @@
-"""Chat messages in the one form that templates are given.
+"""Normalisation of chat messages to the one form that templates are given.
 
 Content is a string, unless it has an image. Then it is a list of parts, and an image's part holds it as a PNG.
 """
@@ -20,14 +20,14 @@ _IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives each object of a column the keys of all the others, as nulls, which a template would print."""
+    """Drop null fields. Parquet adds them for the keys of a column's other objects, and a template would print them."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def clean_messages(messages: Any, folder: Path | None = None) -> list[Message]:
-    """An image part that names no image gets None, for `place_images` to fill."""
+    """Check and normalise messages. An image part that names no image gets None, for `place_images` to fill."""
     cleaned = []
     for index, given in enumerate(messages):
         if not isinstance(given, dict) or not isinstance(given.get("role"), str):
@@ -36,14 +36,14 @@ def clean_messages(messages: Any, folder: Path | None = None) -> list[Message]:
         role = message["role"].strip().lower()
         content = message.get("content", "" if "tool_calls" in message else None)
         if isinstance(content, list):
-            content = join_contents(_content(part, index, folder) for part in content)
+            content = join_contents(_clean_part(part, index, folder) for part in content)
         elif not isinstance(content, str):
             raise InputError(f"message {index} has no text as its content")
         cleaned.append(message | {"role": role if role in _ROLES else message["role"], "content": content})
     return cleaned
 
 
-def _content(part: Any, index: int, folder: Path | None) -> Content:
+def _clean_part(part: Any, index: int, folder: Path | None) -> Content:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
@@ -63,12 +63,13 @@ def as_parts(content: Content) -> list[Part]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def join_contents(contents: Iterable[Content], separator: str = "") -> Content:
+def join_contents(contents: Iterable[Content], separator: Content = "") -> Content:
+    """Concatenate contents and merge adjacent text. The result is a string unless it has an image."""
     parts = [part for content in contents for part in (*as_parts(separator), *as_parts(content))][1:]
     joined: list[Part] = []
     for is_text, run in itertools.groupby(parts, lambda part: part["type"] == "text"):
-        alike = list(run)
-        joined += as_parts("".join(part["text"] for part in alike)) if is_text else alike
+        adjacent = list(run)
+        joined += as_parts("".join(part["text"] for part in adjacent)) if is_text else adjacent
     if all(part["type"] == "text" for part in joined):
         return joined[0]["text"] if joined else ""
     return [part for part in joined if part.get("text") != ""]
@@ -93,7 +94,7 @@ def images_in(messages: list[Message]) -> list[bytes]:
 
 
 def without_images(messages: list[Message]) -> list[Message]:
-    """Each image's part is left as a bare mark."""
+    """Return the messages with the image data removed from their image parts."""
     return [
         message
         if isinstance(message["content"], str)
@@ -102,19 +103,22 @@ def without_images(messages: list[Message]) -> list[Message]:
     ]
 
 
-def place_images(messages: list[Message], images: list[bytes], needs_marks: bool) -> None:
-    """Give the images, in order, to the `<image>` marks and empty image parts; without any, to the first user."""
-    for message in messages if images else ():
-        pieces: list[Content] = []
-        for part in as_parts(message["content"]):
-            first, *others = part["text"].split("<image>") if part["type"] == "text" else [[part]]
-            pieces += [first, *(piece for text in others for piece in (image_content(None), text))]
-        message["content"] = join_contents(pieces)
-    places = [part for part in _image_parts(messages) if part["image"] is None]
+def place_images(messages: list[Message], images: list[bytes], needs_placeholders: bool) -> None:
+    """Fill the `<image>` placeholders and empty image parts in order. If there are none, the first user gets all."""
+    if images:
+        for message in messages:
+            message["content"] = join_contents(map(_split_placeholders, as_parts(message["content"])))
+    slots = [part for part in _image_parts(messages) if part["image"] is None]
     user = next((message for message in messages if message["role"] == "user"), None)
-    if images and user and not (places or needs_marks):
+    if images and user and not (slots or needs_placeholders):
         user["content"] = join_contents([*map(image_content, images), user["content"]])
-    elif len(places) != len(images):
-        raise InputError(f"it has {len(images)} images, and its messages have {len(places)} places for one")
-    for part, image in zip(places, images, strict=False):
+    elif len(slots) != len(images):
+        raise InputError(f"it has {len(images)} images, and its messages have {len(slots)} places for one")
+    for part, image in zip(slots, images, strict=False):
         part["image"] = image
+
+
+def _split_placeholders(part: Part) -> Content:
+    if part["type"] != "text":
+        return [part]
+    return join_contents(part["text"].split("<image>"), image_content(None))

@@ -31,7 +31,7 @@ def load_processor(model: str, trust_remote_code: bool = False) -> Any:
 
 
 def model_inputs(processor: Any, input_ids: Any, images: Sequence[Sequence[bytes]]) -> dict[str, Any]:
-    """What else a forward pass over these rows of ids needs, given each row's images."""
+    """Return the tensors that a forward pass needs beside `input_ids`, given the images of each row."""
     nested = [[from_png(png) for png in row] for row in images if row]
     inputs = dict(processor.image_processor(images=nested, return_tensors="pt"))
     inputs = {name: value for name, value in inputs.items() if name not in ("rows", "cols", "num_crops")}
@@ -41,42 +41,48 @@ def model_inputs(processor: Any, input_ids: Any, images: Sequence[Sequence[bytes
 
 
 class Vision:
+    """The image side of a `Chat`. It expands the placeholder that a template writes into the image's tokens."""
+
     def __init__(self, processor: Any, template: Template, tokenizer: Tokenizer) -> None:
         self.processor = processor
         text = template.render([{"role": "user", "content": image_content(None)}])
         names = [str(getattr(processor, name, "")) for name in ("image_token", "boi_token")]
-        self._mark = next((name for name in names if name and name in text), "")
-        if not self._mark or len(ids := tokenizer.encode(self._mark)) != 1:
+        self._placeholder = next((name for name in names if name and name in text), "")
+        if not self._placeholder or len(ids := tokenizer.encode(self._placeholder)) != 1:
             raise InputError("it has an image, and the chat template writes no token for one")
-        self.mark_id = int(ids[0])
-        self._reserved = [self.mark_id, getattr(processor, "image_token_id", None) or self.mark_id]
-        self._tokens = functools.lru_cache(4096)(self._tokens_for)
+        self._placeholder_id = int(ids[0])
+        self._image_token_ids = [
+            self._placeholder_id,
+            getattr(processor, "image_token_id", None) or self._placeholder_id,
+        ]
+        self._cached_tokens = functools.lru_cache(4096)(self._tokens_for_size)
 
     def has_stray(self, *texts: Tokens) -> bool:
-        """Whether these tokens, which hold no image, have an image's. No forward pass with images would take them."""
-        return any(np.isin(tokens, self._reserved).any() for tokens in texts)
+        """Return whether these text-only tokens include an image token, which breaks a forward pass with images."""
+        return any(np.isin(tokens, self._image_token_ids).any() for tokens in texts)
 
     def tokens(self, png: bytes) -> Tokens:
-        return self._tokens(from_png(png).size)
+        return self._cached_tokens(from_png(png).size)  # they depend on the size alone
 
     def expand(self, tokens: Tokens, pngs: list[bytes]) -> tuple[Tokens, tuple[Image, ...]]:
-        """Each mark gives way to its image's tokens, as an engine does it: the tokens around it do not change."""
-        marks = np.flatnonzero(tokens == self.mark_id).tolist()
-        if len(marks) != len(pngs):
-            raise InputError(f"its messages have {len(pngs)} images, and the template wrote {len(marks)} {self._mark}")
-        pieces, images, done, added = [], [], 0, 0
-        for at, png in zip(marks, pngs, strict=True):
-            own = self.tokens(png)
-            pieces += [tokens[done:at], own]
-            images.append(Image(png, at + added, at + added + len(own), self.mark_id, digest(png)))
-            done, added = at + 1, added + len(own) - 1
-        return np.concatenate([*pieces, tokens[done:]]), tuple(images)
+        """Replace each placeholder with its image's tokens, as an engine does: the tokens around it do not change."""
+        positions = np.flatnonzero(tokens == self._placeholder_id).tolist()
+        if len(positions) != len(pngs):
+            wrote = f"{len(positions)} {self._placeholder}"
+            raise InputError(f"its messages have {len(pngs)} images, and the template wrote {wrote}")
+        pieces, images = [], []
+        copied = shift = 0
+        for position, png in zip(positions, pngs, strict=True):
+            ids, start = self.tokens(png), position + shift
+            pieces += [tokens[copied:position], ids]
+            images.append(Image(png, start=start, end=start + len(ids), mark=self._placeholder_id, digest=digest(png)))
+            copied, shift = position + 1, shift + len(ids) - 1
+        return np.concatenate([*pieces, tokens[copied:]]), tuple(images)
 
-    def _tokens_for(self, size: tuple[int, int]) -> Tokens:
-        """They depend on the size alone."""
+    def _tokens_for_size(self, size: tuple[int, int]) -> Tokens:
         blank = require("PIL.Image", "An image", "chat").new("RGB", size)
         try:
-            ids = self.processor(text=[self._mark], images=[[blank]], add_special_tokens=False)["input_ids"][0]
+            ids = self.processor(text=[self._placeholder], images=[[blank]], add_special_tokens=False)["input_ids"][0]
         except Exception as error:
             raise InputError(f"the model cannot take an image of {size[0]} by {size[1]}: {describe(error)}") from error
         return np.array(ids, np.int32)
