@@ -1,4 +1,4 @@
-"""The result of `generate`, and each item of a stream."""
+"""`Batch`, which `generate` returns and a stream yields."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rollyard.batch.metrics import batch_metrics
-from rollyard.batch.ray_objects import connected_ray, lazy_chat
 from rollyard.batch.tensors import to_tensors
 from rollyard.batch.verl import to_verl
-from rollyard.chat import Chat
-from rollyard.errors import InputError
+from rollyard.chat.chat import Chat, lazy_chat
+from rollyard.errors import InputError, require
 from rollyard.process.limits import check_positive
 from rollyard.store.records import flatten
 from rollyard.types import Group, Sample
@@ -22,16 +21,16 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Batch:
-    """Whole groups, in the order of the input, and the seed that gives them again."""
+    """A batch holds whole groups, in the order of the input, and the seed that reproduces them."""
 
     groups: list[Group]
     seed: int
     _chat: Chat | None = None
-    _version: int = 0  # the pool's, when it was handed over
+    _version: int = 0  # the pool's weight version when the batch was delivered
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Flat figures for W&B or TensorBoard. See docs/observing.md."""
+        """The batch's statistics, as a flat dict for W&B or TensorBoard. See docs/observing.md."""
         return batch_metrics(self.groups, self._version)
 
     @property
@@ -49,7 +48,7 @@ class Batch:
         return f"<Batch of {len(self.groups)} groups, {len(self)} samples, {failed} with an error>"
 
     def share(self, index: int, count: int) -> "Batch":
-        """One of `count` parts, for a data-parallel rank: whole groups, as many in each, and about as many tokens."""
+        """Return one of `count` parts, for a data-parallel rank. The parts are balanced by groups, then by tokens."""
         if not 0 <= index < count:
             raise InputError(f"a batch in {count} shares has none of number {index}")
         sizes = [
@@ -59,27 +58,27 @@ class Batch:
         shares: list[list[int]] = [[] for _ in range(count)]
         for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
             min(shares, key=lambda share: (len(share), sum(sizes[each] for each in share))).append(position)
-        return Batch(
-            [self.groups[position] for position in sorted(shares[index])], self.seed, self._chat, self._version
-        )
+        return dataclasses.replace(self, groups=[self.groups[position] for position in sorted(shares[index])])
 
     def to_ray(self, shares: int = 1) -> list[Any]:
-        """Each of that many shares in Ray's object store. An actor reads its arrays there, without a copy."""
+        """Split the batch into shares and put each in Ray's object store, where actors read it without a copy."""
         check_positive("shares", shares, whole=True)
-        ray = connected_ray()
+        ray = require("ray", "to_ray", "ray")
+        if not ray.is_initialized():  # `ray.put` would start a cluster of its own
+            raise InputError("to_ray needs a connection to Ray: call ray.init, or give the yard `ray=`")
         whole = dataclasses.replace(self, _chat=lazy_chat(self._chat))
         return [ray.put(whole.share(index, shares)) for index in range(shares)]
 
     def to_arrow(self) -> "pa.Table":
-        """The columns of an output file: one row for each segment."""
+        """Return a table with the columns of an output file, and one row for each segment."""
         from rollyard.store.columns import to_table  # pyarrow is slow to import
 
         return to_table([record for sample in self for record in flatten(sample)])
 
     def to_tensors(self, *, packed: bool = False, pad_token_id: int | None = None) -> dict[str, "torch.Tensor"]:
-        """What a trainer's forward pass and loss need, with one row for each segment. See docs/python.md."""
+        """Return the inputs of a trainer's forward pass and loss, with one row for each segment. See docs/python.md."""
         return to_tensors(self.groups, self._chat, packed, pad_token_id)
 
     def to_verl(self, *, prompt_length: int | None = None, response_length: int | None = None) -> dict[str, Any]:
-        """What verl's `DataProto.from_single_dict` takes. See docs/integrations.md."""
+        """Return the dict that verl's `DataProto.from_single_dict` takes. See docs/integrations.md."""
         return to_verl(self.groups, self.seed, self._chat, prompt_length, response_length)
