@@ -10,7 +10,7 @@ from rollyard import InputError, Layout, Sampling
 from rollyard.chat import Chat
 from rollyard.prompts import Preparer, read_rows
 
-ASK = [{"role": "user", "content": "2+2?"}]
+MESSAGES = [{"role": "user", "content": "2+2?"}]
 CHAT = "<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n"
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "number"}}}}}]
 
@@ -28,47 +28,47 @@ def prepare(model):
     ("row", "text", "answer", "source"),
     [
         (
-            {"prompt": ASK, "data_source": "gsm8k", "reward_model": {"ground_truth": "4"}, "extra_info": None},
+            {"prompt": MESSAGES, "data_source": "gsm8k", "reward_model": {"ground_truth": "4"}, "extra_info": None},
             CHAT,
             "4",
             "gsm8k",
         ),
         (
-            {"messages": [*ASK, {"role": "assistant", "content": "4"}], "prompt": "flat", "tools": ["add"]}
+            {"messages": [*MESSAGES, {"role": "assistant", "content": "4"}], "prompt": "flat", "tools": ["add"]}
             | {"dataset": ["math"], "ground_truth": ["4"]},
-            *(CHAT, ["4"], ["math"]),
+            CHAT,
+            ["4"],
+            ["math"],
         ),
         ({"input": "2+2?", "label": "4", "metadata": {"rm_type": "f1"}}, "2+2?", "4", "f1"),
         ({"prompt": "2+2?", "solution": "4", "images": None}, "2+2?", "4", None),
-        ({"prompt": [*ASK, {"role": "assistant", "content": "It is"}]}, CHAT + "It is", None, None),
-        ({"custom_id": "a", "url": "/v1/chat/completions", "body": {"model": "m", "messages": ASK}}, CHAT, None, None),
+        ({"prompt": [*MESSAGES, {"role": "assistant", "content": "It is"}]}, CHAT + "It is", None, None),
+        (
+            {"custom_id": "a", "url": "/v1/chat/completions", "body": {"model": "m", "messages": MESSAGES}},
+            CHAT,
+            None,
+            None,
+        ),
         ({"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "2+2?"}}, "2+2?", None, None),
         ({"question": "2+2?", "answer": "<<2+2=4>>\n#### 4"}, CHAT, "4", None),
         ({"prompt": [{"role": "user", "content": [{"type": "text", "text": "2+2?"}]}]}, CHAT, None, None),
-        (ASK, CHAT, None, None),
+        (MESSAGES, CHAT, None, None),
         ("2+2?", "2+2?", None, None),
     ],
 )
 def test_rows_are_recognised(prepare, tokenizer, row, text, answer, source):
     (prompt,) = prepare([row])
-    assert (tokenizer.decode(prompt.token_ids), prompt.answer, prompt.data_source, prompt.error) == (
-        text,
-        answer,
-        source,
-        None,
-    )
+    assert prompt.error is None and tokenizer.decode(prompt.token_ids) == text
+    assert (prompt.answer, prompt.data_source) == (answer, source)
 
 
 def test_an_openai_body_brings_its_own_settings(prepare):
-    body = {"messages": ASK, "max_completion_tokens": 9, "temperature": 0.3, "stop": "x", "n": 3, "top_p": None}
+    body = {"messages": MESSAGES, "max_completion_tokens": 9, "temperature": 0.3, "stop": "x", "n": 3, "top_p": None}
     given, plain, biased = prepare(
-        [{"custom_id": "a", "body": body}, ASK, {"custom_id": "b", "body": body | {"logit_bias": {"1": 5}}}]
+        [{"custom_id": "a", "body": body}, MESSAGES, {"custom_id": "b", "body": body | {"logit_bias": {"1": 5}}}]
     )
-    assert (given.sampling, given.n, given.metadata) == (
-        Sampling(max_tokens=9, temperature=0.3, stop=["x"]),
-        3,
-        {"custom_id": "a"},
-    )
+    assert given.sampling == Sampling(max_tokens=9, temperature=0.3, stop=["x"])
+    assert (given.n, given.metadata) == (3, {"custom_id": "a"})
     assert (plain.sampling, plain.n) == (Sampling(), 1)
     assert "logit_bias" in biased.error and biased.metadata["custom_id"] == "b"
 
@@ -83,9 +83,9 @@ def test_flags_name_columns_and_choose_chat(model, tokenizer):
 def test_nested_rows_give_the_same_ids_from_every_container(prepare, tmp_path):
     other = [{"type": "function", "function": {"name": "neg", "parameters": {"properties": {"b": {"type": "number"}}}}}]
     rows = [
-        {"prompt": ASK, "tools": TOOLS},
-        {"prompt": [ASK[0] | {"name": "x"}], "tools": other},
-        {"prompt": ASK, "tools": None},
+        {"prompt": MESSAGES, "tools": TOOLS},
+        {"prompt": [MESSAGES[0] | {"name": "x"}], "tools": other},
+        {"prompt": MESSAGES, "tools": None},
     ]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
@@ -102,22 +102,22 @@ def test_nested_rows_give_the_same_ids_from_every_container(prepare, tmp_path):
     ("row", "message"),
     [
         ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, "part of type 'audio'"),
-        ({"prompt": ASK, "audios": ["a.wav"]}, "only text"),
+        ({"prompt": MESSAGES, "audios": ["a.wav"]}, "only text"),
         ({"prompt": [{"content": "x"}]}, "role"),
-        ({"prompt": ASK, "tools": TOOLS}, "too long for the context of 60"),
+        ({"prompt": MESSAGES, "tools": TOOLS}, "too long for the context of 60"),
         ({"prompt": "x " * 4_000_000}, "8000000 characters, is too long"),
         ({"prompt_token_ids": [5] * 60}, "60 tokens, is too long"),
     ],
     ids=range(6),
 )
 def test_a_row_that_cannot_run_is_refused_alone(prepare, row, message):
-    good, bad = prepare([ASK, row], context=60)
+    good, bad = prepare([MESSAGES, row], context=60)
     assert good.error is None and bad.error.startswith("row 1: ") and message in bad.error
 
 
 def test_a_template_from_a_file_replaces_the_models(prepare, model, tokenizer, tmp_path):
     (template := tmp_path / "t.jinja").write_text("\ufeffQ: {{ messages[0].content }} A:")
-    assert tokenizer.decode(prepare([ASK], chat=Chat(model, template))[0].token_ids) == "Q: 2+2? A:"
+    assert tokenizer.decode(prepare([MESSAGES], chat=Chat(model, template))[0].token_ids) == "Q: 2+2? A:"
     template.write_text("{% for message in messages %}")
     with pytest.raises(InputError, match=r"t\.jinja"):
         Chat(model, template)

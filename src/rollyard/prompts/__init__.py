@@ -1,4 +1,4 @@
-"""Files, tables and hub data sets in; Prompts out."""
+"""Readers that turn files, tables and hub data sets into prompts."""
 
 from rollyard.prompts.layout import Layout
 from rollyard.prompts.prepare import Preparer

@@ -1,4 +1,4 @@
-"""Prompts from another thread, so that reading and tokenizing never hold up the requests in flight."""
+"""Prefetching of prompts in a thread, so that reading and tokenizing never hold up the requests in flight."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ FIRST_WAIT_S = 0.25
 
 
 class Feed:
-    """`pump` runs in any thread, and reads at most `ahead` prompts that `take` has not had."""
+    """A buffer of at most `ahead` prompts. `pump` fills it from any thread, and `take` empties it on the event loop."""
 
     def __init__(self, prompts: Iterator[Prompt], ahead: int) -> None:
         self._prompts, self._ahead = prompts, ahead
@@ -20,7 +20,7 @@ class Feed:
         self._ready: list[Prompt] = []
         self._ended = self._closed = False
         self._error: BaseException | None = None
-        self._first = True
+        self._is_first_take = True
 
     def pump(self) -> None:
         try:
@@ -39,14 +39,13 @@ class Feed:
         self._wake()
 
     async def take(self) -> list[Prompt]:
-        """What is ready; nothing only at the end. The first call waits a moment for more, as a schedule does better
-        when it sees the whole batch."""
-        await self._until(1)
-        if self._first:
-            self._first = False
+        """Wait for prompts, and return all that are ready. The list is empty only at the end of the input."""
+        await self._wait_for(1)
+        if self._is_first_take:  # wait briefly for more, because the scheduler does better if it sees the whole batch
+            self._is_first_take = False
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_WAIT_S):
-                    await self._until(self._ahead)
+                    await self._wait_for(self._ahead)
         with self._lock:
             ready, self._ready = self._ready, []
             self._lock.notify()
@@ -60,7 +59,7 @@ class Feed:
             self._lock.notify()
         self._changed.set()
 
-    async def _until(self, count: int) -> None:
+    async def _wait_for(self, count: int) -> None:
         while len(self._ready) < count and not (self._ended or self._closed):
             await self._changed.wait()
             self._changed.clear()

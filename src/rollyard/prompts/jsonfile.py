@@ -1,4 +1,4 @@
-"""JSONL, and JSON that is an array of rows or one object after another. Both are read a row at a time."""
+"""The readers for JSONL, and for JSON that is an array of rows or a series of objects. Both read a row at a time."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import msgspec
 
 from rollyard.errors import InputError
 from rollyard.prompts.layout import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Layout, Row, Unusable
-from rollyard.prompts.textfile import lines, open_text
+from rollyard.prompts.textfile import numbered_lines, open_text
 
 _STRING_BODY = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _STRUCTURE = re.compile(r'["\[\]{}]')
@@ -40,7 +40,7 @@ def read_jsonl(path: Path, layout: Layout) -> Iterator[Row]:
         yield from read_json(path, layout)
         return
     with open_text(path, layout) as file:
-        for number, line in lines(file):
+        for number, line in numbered_lines(file):
             if line is None or line.strip():
                 yield Row(_decode(line), line=number)
 
@@ -51,14 +51,14 @@ def read_json(path: Path, layout: Layout) -> Iterator[Row]:
         if (first := scanner.next_char()) not in ("[", "{", ""):
             raise Unusable(f"it is not JSON rows: line {scanner.line()} begins with {first!r}, and not with [ or {{")
         in_array = first == "["
-        scanner.at += in_array
+        if in_array:
+            scanner.at += 1
         while char := scanner.next_char():
             if in_array and char == "]":
                 scanner.at += 1
                 if scanner.next_char():
-                    raise Unusable(
-                        f"more follows its array, at line {scanner.line()}; if each line is a row, name it .jsonl"
-                    )
+                    line = scanner.line()
+                    raise Unusable(f"more follows its array, at line {line}; if each line is a row, name it .jsonl")
                 return
             line = scanner.line()
             yield Row(_decode(scanner.value()), line=line)
@@ -67,21 +67,21 @@ def read_json(path: Path, layout: Layout) -> Iterator[Row]:
 
 
 class _Scanner:
-    """Finds where each value ends without parsing it, so that one bad or huge row does not take the rest with it."""
+    """A scanner finds where each JSON value ends without parsing it, so that a bad or huge row fails alone."""
 
     def __init__(self, file: IO[str]) -> None:
         self._file, self._text, self.at = file, "", 0
-        self._line, self._counted = 1, 0
+        self._line, self._line_counted_to = 1, 0
 
     def line(self) -> int:
-        self._line += self._text.count("\n", self._counted, self.at)
-        self._counted = self.at
+        self._line += self._text.count("\n", self._line_counted_to, self.at)
+        self._line_counted_to = self.at
         return self._line
 
     def _refill(self) -> bool:
         self.line()
         more = self._file.read(1 << 18)
-        self._text, self.at, self._counted = self._text[self.at :] + more, 0, 0
+        self._text, self.at, self._line_counted_to = self._text[self.at :] + more, 0, 0
         return bool(more)
 
     def _skip(self, pattern: re.Pattern[str]) -> None:
@@ -96,7 +96,7 @@ class _Scanner:
         return self._text[self.at : self.at + 1]
 
     def value(self) -> str | None:
-        """The text of the next value, or None if it is over the limit."""
+        """Return the text of the next value, or None if it is over the size limit."""
         if self._text[self.at] not in '"[{':
             while len(self._text) - self.at < 64 and self._refill():
                 pass
@@ -109,21 +109,22 @@ class _Scanner:
         while True:
             if quoted:
                 self._skip(_STRING_BODY)
-                mark = '"' if self._text.startswith('"', self.at) else ""
+                char = '"' if self._text.startswith('"', self.at) else ""
             else:
                 found = _STRUCTURE.search(self._text, self.at)
-                self.at, mark = (found.start(), found[0]) if found else (len(self._text), "")
-            self.at += len(mark)
-            quoted ^= mark == '"'
-            depth += (mark in ("[", "{")) - (mark in ("]", "}"))
-            ended = bool(mark) and not quoted and depth == 0
-            if ended or not mark:
-                size += self.at - start
-                parts = [*parts, self._text[start : self.at]] if size <= MAX_ROW_CHARS else []
-                if ended:
-                    return "".join(parts) if parts else None
-                if not self._refill():
-                    raise Unusable(
-                        "it ends in the middle of a row: it is cut short, or a quote or bracket is not closed"
-                    )
-                start = 0
+                self.at, char = (found.start(), found[0]) if found else (len(self._text), "")
+            self.at += len(char)
+            if char == '"':
+                quoted = not quoted
+            elif char:
+                depth += 1 if char in "[{" else -1
+            if char and (quoted or depth):
+                continue
+            # Either the value has ended, or the buffer has.
+            size += self.at - start
+            parts = [*parts, self._text[start : self.at]] if size <= MAX_ROW_CHARS else []
+            if char:
+                return "".join(parts) if parts else None
+            if not self._refill():
+                raise Unusable("it ends in the middle of a row: it is cut short, or a quote or bracket is not closed")
+            start = 0

@@ -1,4 +1,4 @@
-"""What a row is, its limits, and how a user describes input that is not recognised."""
+"""`Row`, the limits on a row, and `Layout`, with which a user describes input that is not recognised."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,13 +15,12 @@ TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 # Each in order of preference.
 PROMPT_COLUMNS = ("prompt_token_ids", "body", "messages", "prompt", "input", "question", "problem", "text")
-ANSWER_COLUMNS = ("reward_model", "ground_truth", "label", "answer", "answers", "golden_answers", "solution")
 SAMPLING_COLUMNS = ("sampling", "sampling_params")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layout:
-    """Everything here is found out from the input unless it is given."""
+    """A layout says how to read the input. A field that is left as None is detected from the input."""
 
     prompt_column: str | None = None
     answer_column: str | None = None  # `a.b` reaches into a nested column
@@ -32,11 +31,11 @@ class Layout:
 
 
 class Unusable(InputError):
-    """A fault that is likely to be the whole input's. If the first rows all have one, the input is refused."""
+    """A row has an error that other rows probably share. If the first rows all have one, the input is refused."""
 
 
 class Row(NamedTuple):
-    """A value as it was read, or the reason why it could not be."""
+    """One row of the input as it was read. If it could not be read, `value` is an `InputError`."""
 
     value: Any
     source: str = ""
@@ -44,7 +43,7 @@ class Row(NamedTuple):
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A copy with numpy's types as Python's, so that a row means the same from any container."""
+    """Copy a value with numpy's types turned into Python's, so that a row means the same from any container."""
     if isinstance(value, str):
         if not value.isascii():
             try:

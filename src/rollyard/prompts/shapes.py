@@ -1,4 +1,4 @@
-"""The rows of verl, open-instruct, slime, TRL, OpenAI's batch files and plain data sets, as one shape."""
+"""Recognition of the row formats of verl, open-instruct, slime, TRL, OpenAI's batch files and plain data sets."""
 
 import json
 from collections.abc import Mapping
@@ -11,20 +11,12 @@ import numpy as np
 from rollyard.chat.images import to_png
 from rollyard.chat.messages import clean_messages, place_images, without_nulls
 from rollyard.errors import InputError
-from rollyard.prompts.layout import (
-    ANSWER_COLUMNS,
-    MAX_ROW_CHARS,
-    PROMPT_COLUMNS,
-    SAMPLING_COLUMNS,
-    TOO_LARGE,
-    Layout,
-    Unusable,
-    plain,
-)
+from rollyard.prompts.layout import MAX_ROW_CHARS, PROMPT_COLUMNS, SAMPLING_COLUMNS, TOO_LARGE, Layout, Unusable, plain
 from rollyard.types import Message, Sampling, Tokens, as_tokens
 
+_ANSWER_COLUMNS = ("reward_model", "ground_truth", "label", "answer", "answers", "golden_answers", "solution")
 _IMAGES, _OTHER_MEDIA = ("images", "image"), ("videos", "audios")
-_KNOWN = {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *SAMPLING_COLUMNS, *_IMAGES, *_OTHER_MEDIA}
+_KNOWN = {*PROMPT_COLUMNS, *_ANSWER_COLUMNS, *SAMPLING_COLUMNS, *_IMAGES, *_OTHER_MEDIA}
 _KNOWN |= {"data_source", "dataset", "extra_info", "metadata", "tools", "custom_id", "agent_name"}
 _QUESTIONS = ("question", "problem")  # something to ask, where a `prompt` is something to continue
 _ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
@@ -33,8 +25,8 @@ _UNSUPPORTED = ("logit_bias", "response_format", "suffix")
 
 
 @dataclass(slots=True)
-class Fields:
-    """Exactly one of `token_ids`, `text` and `messages` is the prompt."""
+class RowFields:
+    """The content of a row, whatever its format. Exactly one of `token_ids`, `text` and `messages` is set."""
 
     metadata: dict[str, Any]
     token_ids: Tokens | None = None
@@ -47,8 +39,8 @@ class Fields:
     sampling: dict[str, Any] = field(default_factory=dict)
 
 
-def columns(value: Any, layout: Layout) -> dict[str, Any]:
-    """The row as a dict of plain values, with the names that we know in the letter case that we know."""
+def normalise_columns(value: Any, layout: Layout) -> dict[str, Any]:
+    """Return the row as a dict of plain values. Known column names are matched in any letter case."""
     if not isinstance(value, Mapping):
         if not (isinstance(value, str | list | tuple) or hasattr(value, "tolist")):
             raise Unusable(f"it is {'null' if value is None else 'a ' + type(value).__name__}, not a row or a prompt")
@@ -64,13 +56,13 @@ def columns(value: Any, layout: Layout) -> dict[str, Any]:
     return row
 
 
-def recognise(row: dict[str, Any], layout: Layout, folder: Path | None = None) -> Fields:
-    """An image's path starts at `folder`."""
+def extract_fields(row: dict[str, Any], layout: Layout, folder: Path | None = None) -> RowFields:
+    """Find a row's prompt, answer, tools and sampling settings. A relative image path starts at `folder`."""
     column = _prompt_column(row, layout)
-    prompt, fields = row[column], Fields({name: row[name] for name in row if name not in (column, *_IMAGES)})
+    fields = RowFields(metadata={name: row[name] for name in row if name not in (column, *_IMAGES)})
     if media := next((kind for kind in _OTHER_MEDIA if row.get(kind)), None):
         raise InputError(f"it has {media}, and only text and images are supported")
-    tools = row.get("tools")
+    prompt, tools = row[column], row.get("tools")
     if column == "body":
         prompt, tools = prompt.get("messages") or prompt.get("prompt"), prompt.get("tools")
         fields.sampling = _openai_settings(row["body"])
@@ -78,7 +70,7 @@ def recognise(row: dict[str, Any], layout: Layout, folder: Path | None = None) -
         if (settings := unquoted(row.get(name))) is not None:
             if not isinstance(settings, dict):
                 raise InputError(f"its {name!r} must be an object of sampling settings")
-            fields.sampling |= _given(settings)
+            fields.sampling |= _sampling_overrides(settings)
     _read_prompt(fields, prompt, column, layout, folder)
     _read_images(fields, row, folder)
     if isinstance(tools := unquoted(tools), list):  # open-instruct's are names, which no template takes
@@ -102,7 +94,7 @@ def _prompt_column(row: dict[str, Any], layout: Layout) -> str:
     return next((name for name in present if row[name] is not None), present[0])
 
 
-def _read_prompt(fields: Fields, prompt: Any, column: str, layout: Layout, folder: Path | None) -> None:
+def _read_prompt(fields: RowFields, prompt: Any, column: str, layout: Layout, folder: Path | None) -> None:
     if hasattr(prompt, "tolist") and not isinstance(prompt, np.ndarray):
         prompt = prompt.tolist()
     if prompt is None or (isinstance(prompt, str | list | tuple | np.ndarray) and not len(prompt)):
@@ -128,20 +120,21 @@ def _read_prompt(fields: Fields, prompt: Any, column: str, layout: Layout, folde
         fields.token_ids = as_tokens(prompt)
 
 
-def _read_images(fields: Fields, row: dict[str, Any], folder: Path | None) -> None:
+def _read_images(fields: RowFields, row: dict[str, Any], folder: Path | None) -> None:
     cells = [unquoted(row.get(name)) for name in _IMAGES]
     given: Any = next((cell for cell in cells if cell and cell == cell), [])  # pandas has NaN for none
     images = [to_png(image, folder) for image in (given if isinstance(given, list | tuple) else [given])]
     if images and fields.token_ids is not None:
         raise InputError("it has images and token ids, and images need a prompt of text or messages")
     if images and fields.text is not None:
-        fields.text, fields.messages, fields.is_question = None, [{"role": "user", "content": fields.text}], False
+        fields.messages = [{"role": "user", "content": fields.text}]
+        fields.text, fields.is_question = None, False
     if fields.messages:
-        place_images(fields.messages, images, needs_marks="data_source" in row)  # verl's rows must have them
+        place_images(fields.messages, images, needs_placeholders="data_source" in row)  # as verl demands
 
 
 def unquoted(value: Any) -> Any:
-    """A nested value that was stored as a JSON string."""
+    """Parse a list or an object that was stored as a JSON string. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
             return plain(json.loads(value), 1)
@@ -150,7 +143,7 @@ def unquoted(value: Any) -> Any:
     return value
 
 
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
+def _sampling_overrides(settings: dict[str, Any]) -> dict[str, Any]:
     return {_ALIASES.get(key, key): value for key, value in settings.items() if value is not None}
 
 
@@ -158,7 +151,11 @@ def _openai_settings(body: dict[str, Any]) -> dict[str, Any]:
     for name in _UNSUPPORTED:
         if body.get(name) and body[name] != {"type": "text"}:
             raise InputError(f"its body has {name!r}, which is not supported")
-    return {key: value for key, value in _given(body).items() if key == "n" or key in Sampling.__dataclass_fields__}
+    return {
+        key: value
+        for key, value in _sampling_overrides(body).items()
+        if key == "n" or key in Sampling.__dataclass_fields__
+    }
 
 
 def _answer(row: dict[str, Any], prompt_column: str, layout: Layout) -> Any:
@@ -169,7 +166,7 @@ def _answer(row: dict[str, Any], prompt_column: str, layout: Layout) -> Any:
                 raise Unusable(f"it has no column {path!r}; its columns are: {', '.join(map(str, row))}")
             found = found[key]
         return found
-    for name in ANSWER_COLUMNS:
+    for name in _ANSWER_COLUMNS:
         found = row.get(name)
         if name == "reward_model":
             found = found.get("ground_truth") if isinstance(found, dict) else None

@@ -1,4 +1,4 @@
-"""From whatever the user passes to a stream of rows."""
+"""`read_rows`, which picks the reader for a path, a hub data set, a table or an iterable."""
 
 import hashlib
 import itertools
@@ -17,7 +17,7 @@ from rollyard.prompts.csvfile import read_csv
 from rollyard.prompts.jsonfile import read_json, read_jsonl
 from rollyard.prompts.layout import Layout, Row, Unusable
 from rollyard.prompts.tables import read_batches, read_frame, read_parquet
-from rollyard.prompts.textfile import COMPRESSED, read_text
+from rollyard.prompts.textfile import DECOMPRESSORS, read_text
 
 _READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
     ".parquet": read_parquet,
@@ -29,14 +29,14 @@ _READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
     ".tsv": read_csv,
     ".txt": read_text,
 }
-_UNREADABLE = (InputError, OSError, EOFError, UnicodeError, LookupError, pa.ArrowException, zlib.error, lzma.LZMAError)
+_ERRORS = (InputError, OSError, EOFError, UnicodeError, LookupError, pa.ArrowException, zlib.error, lzma.LZMAError)
 
 
 def read_rows(source: Any, layout: Layout, limit: int | None = None) -> Iterator[Row]:
-    """Nothing is read until it is asked for, so a source may be endless."""
+    """Return the rows of a source. They are read lazily, so a source may be endless."""
     if isinstance(source, str | os.PathLike):
         name, start, stop = _split_slice(str(os.fspath(source)))
-        rows: Iterator[Row] = itertools.islice(_named(name, layout), start, stop)
+        rows: Iterator[Row] = itertools.islice(_read_named(name, layout), start, stop)
     elif isinstance(source, pa.Table | pa.RecordBatch):
         rows = read_batches(source.to_batches() if isinstance(source, pa.Table) else [source])
     elif hasattr(source, "itertuples"):
@@ -56,7 +56,7 @@ def check_source(source: Any) -> None:
 
 
 def count_rows(source: str, layout: Layout, limit: int | None) -> int | None:
-    """For the progress bar: exact for parquet and for small files, and estimated from the start of large ones."""
+    """Count rows for the progress bar: exactly for parquet and small files, and from the start of a large file."""
     name, start, stop = _split_slice(source)
     count, path = None, Path(name).expanduser()
     if path.is_file() and _reader(path) is read_parquet:
@@ -73,23 +73,24 @@ def count_rows(source: str, layout: Layout, limit: int | None) -> int | None:
 
 
 def fingerprint(source: str) -> str:
-    """Changes if the rows do, and not if the file only moves."""
+    """Return a hash that changes with the input's content, but not with its location."""
     name = _split_slice(source)[0]
-    files, digest = _files(name), hashlib.sha256(source[len(name) :].encode())
-    for path in files:
+    digest = hashlib.sha256(source[len(name) :].encode())
+    if path := _local_file(name):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    if not files:
+    else:
         digest.update(f"{name}@{_revision(name)}".encode())
     return digest.hexdigest()
 
 
 def input_files(source: str) -> list[Path]:
-    return _files(_split_slice(source)[0])
+    path = _local_file(_split_slice(source)[0])
+    return [path] if path else []
 
 
 def _split_slice(source: str) -> tuple[str, int | None, int | None]:
-    """slime's `path@[start:end]`."""
+    """Split slime's `path@[start:end]` into its three parts."""
     match = re.fullmatch(r"(.*)@\[(-?\d*):(-?\d*)\]", source)
     if not match:
         return source, None, None
@@ -99,36 +100,36 @@ def _split_slice(source: str) -> tuple[str, int | None, int | None]:
 
 
 def _reader(path: Path) -> Callable[[Path, Layout], Iterator[Row]] | None:
-    inner = Path(path.stem) if path.suffix.lower() in COMPRESSED else path
+    inner = Path(path.stem) if path.suffix.lower() in DECOMPRESSORS else path
     return _READERS.get(inner.suffix.lower())
 
 
-def _files(name: str) -> list[Path]:
-    """The files that a name stands for; none if it is a data set on the hub."""
+def _local_file(name: str) -> Path | None:
+    """Return the file that a name refers to, or None if it names a data set on the hub."""
     path = Path(name).expanduser()
     if path.is_dir():
         raise InputError(f"{name} is a folder: name one file in it")
     if path.is_file():
         if not _reader(path):
             raise InputError(f"{name}: the suffix does not say what it is; use one of {', '.join(_READERS)}")
-        return [path]
+        return path
     if path.exists():
         raise InputError(f"{name} is not a regular file, so a run on it could not be resumed: save it as one first")
     local = _reader(path) or (path.parent != Path() and path.parent.is_dir())
     if name.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not local):
-        return []
+        return None
     raise InputError(f"{name}: no such file (a data set on the hub is written ORG/NAME or hf:NAME)")
 
 
-def _named(name: str, layout: Layout) -> Iterator[Row]:
-    """A fault before the first row refuses the input. A later one becomes a last, bad row: what came before it runs."""
-    files, count = _files(name), 0
-    reader = _reader(files[0]) if files else None
+def _read_named(name: str, layout: Layout) -> Iterator[Row]:
+    """Read a file or a hub data set. An error after the first row becomes a last, failed row, so earlier rows run."""
+    path, count = _local_file(name), 0
+    reader = _reader(path) if path else None
     try:
-        for row in reader(files[0], layout) if reader else _hub(name, layout):
+        for row in reader(path, layout) if path and reader else _read_hub(name, layout):
             count += 1
             yield Row(row.value, name, row.line)
-    except _UNREADABLE as error:
+    except _ERRORS as error:
         if not count:
             raise InputError(f"{name}: {describe(error)}") from error
         yield Row(Unusable(f"the input cannot be read from here on: {describe(error)}"), name)
@@ -147,7 +148,7 @@ def _revision(name: str) -> str | None:
         return None
 
 
-def _hub(name: str, layout: Layout) -> Iterator[Row]:
+def _read_hub(name: str, layout: Layout) -> Iterator[Row]:
     datasets = require("datasets", f"{name}, as a hub data set,", "hub")
     try:
         splits = datasets.load_dataset(_repository(name), layout.subset, streaming=True)

@@ -1,4 +1,4 @@
-"""Parquet files, Arrow tables and data frames, a few rows at a time."""
+"""The readers for parquet files, Arrow tables and data frames. They convert a few rows at a time."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -42,19 +42,17 @@ def _rows(batch: pa.RecordBatch) -> Iterator[Row]:
 
 
 def _cells(name: str, column: pa.Array) -> list[Any]:
-    """Token ids go straight into arrays: as Python ints they would cost ten times the time and memory."""
-    listed = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-    whole = (
-        listed and pa.types.is_integer(column.type.value_type) and not (column.null_count or column.values.null_count)
-    )
-    if name == "prompt_token_ids" and whole:
+    """Convert a column to Python. Token ids stay arrays, because as ints they take ten times the time and memory."""
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    is_tokens = name == "prompt_token_ids" and is_list and pa.types.is_integer(column.type.value_type)
+    if is_tokens and not (column.null_count or column.values.null_count):
         values, offsets = np.from_dlpack(column.values), column.offsets.to_pylist()
         return [values[start:end] for start, end in itertools.pairwise(offsets)]
     return column.to_pylist(maps_as_pydicts="lossy")  # type: ignore[no-any-return]
 
 
 def read_frame(frame: Any) -> Iterator[Row]:
-    """A pandas data frame, in which a missing cell is NaN or NA."""
+    """Read a pandas data frame. A missing cell, which pandas holds as NaN or NA, becomes None."""
     names = [str(name) for name in frame.columns]
-    for cells, gaps in zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy(), strict=True):
-        yield Row({name: None if gap else cell for name, cell, gap in zip(names, cells, gaps, strict=True)})
+    for cells, missing in zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy(), strict=True):
+        yield Row({name: None if is_na else cell for name, cell, is_na in zip(names, cells, missing, strict=True)})

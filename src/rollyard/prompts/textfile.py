@@ -1,4 +1,4 @@
-"""Bytes to lines, for every reader of text; and plain text, where a line is a prompt."""
+"""Decoding and line reading for all text formats, and the reader for `.txt`, where each line is a prompt."""
 
 import bz2
 import codecs
@@ -13,28 +13,27 @@ from typing import IO, Any
 from rollyard.errors import InputError
 from rollyard.prompts.layout import MAX_ROW_CHARS, TOO_LARGE, Layout, Row
 
-COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def open_text(path: Path, layout: Layout) -> IO[str]:
-    """Any line ending reads as LF. A byte that does not decode is kept as a surrogate, so that only its row fails."""
-    binary = COMPRESSED.get(path.suffix.lower(), open)(path, "rb")
+    """Open a text file, compressed or not. A byte that does not decode becomes a surrogate, so only its row fails."""
+    binary = DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb")
     try:
         head = binary.peek(4)[:4]
-        encoding = codecs.lookup(layout.encoding).name if layout.encoding else "utf-8"
+        encoding = codecs.lookup(layout.encoding or "utf-8").name
         if head == b"PAR1" or head.startswith((b"PK\x03\x04", b"\x1f\x8b")):
             kind = {b"PA": "parquet", b"PK": "a zip or Excel file"}.get(head[:2], "gzip")
             raise InputError(f"it is {kind}, not text: give it that suffix, or export it as CSV or JSONL")
-        return io.TextIOWrapper(
-            binary, json.detect_encoding(head) if encoding == "utf-8" else encoding, "surrogateescape"
-        )
+        encoding = json.detect_encoding(head) if encoding == "utf-8" else encoding
+        return io.TextIOWrapper(binary, encoding, "surrogateescape")
     except BaseException:
         binary.close()
         raise
 
 
-def lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
-    """Numbered from 1. A line over the limit is None, and is never held whole."""
+def numbered_lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
+    """Yield each line with its number, from 1. A line over the size limit is None, and is never held in memory."""
     number = 0
     while line := file.readline(MAX_ROW_CHARS + 1):
         number += 1
@@ -43,12 +42,12 @@ def lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
                 pass
             yield number, None
         else:
-            yield number, line.lstrip("\ufeff")  # files that were joined have a mark at each seam
+            yield number, line.lstrip("\ufeff")  # concatenated files have a byte order mark at each join
 
 
 def read_text(path: Path, layout: Layout) -> Iterator[Row]:
     with open_text(path, layout) as file:
-        for number, line in lines(file):
+        for number, line in numbered_lines(file):
             if line is None:
                 yield Row(InputError(TOO_LARGE), line=number)
             elif "\0" in line:

@@ -197,14 +197,14 @@ VALUES = st.recursive(
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.lists(VALUES, max_size=5), st.integers(1, 7))
 def test_the_json_scanner_agrees_with_a_parser_wherever_its_reads_end(values, step):
-    class Trickle:
+    class ShortReads:
         text = json.dumps(values)[1:-1]
 
         def read(self, size):
             piece, self.text = self.text[:step], self.text[step:]
             return piece
 
-    scanner, found = jsonfile._Scanner(Trickle()), []
+    scanner, found = jsonfile._Scanner(ShortReads()), []
     while scanner.next_char():
         found.append(json.loads(scanner.value()))
     assert found == values
