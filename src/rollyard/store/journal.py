@@ -1,7 +1,7 @@
-"""What a run has done so far, appended as it happens, beside the output that it will become.
+"""The journal: an append-only file beside the output, from which an interrupted run resumes.
 
-The file is a magic line and then frames: a length, a CRC-32, a kind and MessagePack. A frame that a crash or a full
-disk tore is dropped with all that follows it, and those samples are made again.
+The file is a magic line followed by frames. A frame is a length, a CRC-32, a kind and a MessagePack payload. A frame
+that a crash or a full disk left incomplete is dropped with all that follows it, and those samples are generated again.
 """
 
 import errno
@@ -24,24 +24,24 @@ from rollyard.types import TurnResult
 
 FORMAT = 2
 _MAGIC = b"rollyard journal "
-_OPENINGS = tuple(b"%s%d\n" % (_MAGIC, version) for version in range(1, FORMAT + 1))
-_OPENING = _OPENINGS[-1]
-_FRAME = struct.Struct("<QIc")
+_FIRST_LINES = tuple(b"%s%d\n" % (_MAGIC, version) for version in range(1, FORMAT + 1))
+_FIRST_LINE = _FIRST_LINES[-1]
+_FRAME_HEAD = struct.Struct("<QIc")
 _HEADER, _SAMPLES, _PROGRESS, _TIMELINE = b"H", b"S", b"P", b"T"
 _encode = msgspec.msgpack.Encoder().encode
 _decode_records = msgspec.msgpack.Decoder(list[Record]).decode
 
 
 class Journal:
-    """Opening it takes a lock, which the system frees however the process ends, and changes nothing that is there."""
+    """An open journal, locked against other runs. Its content does not change until `begin` or `refill` is called."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] | None = None
         self.timeline: list[dict[str, Any]] = []
         self.samples = 0
-        self._done: dict[int, int] = {}  # for each row of earlier sittings, a bit for each finished sample
-        self._progress: dict[tuple[int, int], dict[int, TurnResult]] = {}
+        self._done: dict[int, int] = {}  # by row, a bit for each sample that an earlier run finished
+        self._progress: dict[tuple[int, int], dict[int, TurnResult]] = {}  # the turns of unfinished samples
         self._index = array("q")  # row, sample and offset of each frame of samples
         self._end = 0
         try:
@@ -60,20 +60,21 @@ class Journal:
         return not os.fstat(self._fd).st_size
 
     def load(self) -> None:
-        opening = os.pread(self._fd, 64, 0)
-        if any(known.startswith(opening) for known in _OPENINGS):
+        """Read what an earlier run wrote, up to the first incomplete frame."""
+        start = os.pread(self._fd, 64, 0)
+        if any(known.startswith(start) for known in _FIRST_LINES):
             return
-        if not opening.startswith(_OPENINGS):
-            what = "is from a newer rollyard" if opening.startswith(_MAGIC) else "is not a journal of rollyard"
-            raise InputError(f"{self.path} {what}: move it away, or pass --overwrite to start again")
-        self._end = len(_OPENING)
-        while frame := self._read(self._end):
+        if not start.startswith(_FIRST_LINES):
+            problem = "is from a newer rollyard" if start.startswith(_MAGIC) else "is not a journal of rollyard"
+            raise InputError(f"{self.path} {problem}: move it away, or pass --overwrite to start again")
+        self._end = len(_FIRST_LINE)
+        while frame := self._read_frame(self._end):
             kind, payload = frame
             if kind == _HEADER:
                 self.header = msgspec.msgpack.decode(payload)
             elif kind == _SAMPLES:
                 records = _decode_records(payload)
-                self._count(records, self._end)
+                self._index_frame(records, self._end)
                 for record in records:
                     self._done[record.row] = self._done.get(record.row, 0) | 1 << record.sample
                     self._progress.pop((record.row, record.sample), None)
@@ -82,18 +83,18 @@ class Journal:
                 self._progress[row, sample] = turns
             elif kind == _TIMELINE:
                 self.timeline += msgspec.msgpack.decode(payload)
-            self._end += _FRAME.size + len(payload)
+            self._end += _FRAME_HEAD.size + len(payload)
 
     def begin(self, header: dict[str, Any]) -> None:
-        """From here on it is written to: after what was loaded, or from its start."""
+        """Prepare to append after the frames that were loaded. If none were, start the file with this header."""
         if self.header is None:
             self._end = 0
             os.ftruncate(self._fd, 0)
-            self._write(_OPENING)
-            self._append(_HEADER, header)
+            self._write(_FIRST_LINE)
+            self._append_frame(_HEADER, header)
             self.header = header
         os.ftruncate(self._fd, self._end)
-        os.pwrite(self._fd, _OPENING, 0)  # an older journal's frames are valid in this format too
+        os.pwrite(self._fd, _FIRST_LINE, 0)  # an older journal's frames are valid in this format too
 
     def is_done(self, row: int, sample: int) -> bool:
         return bool(self._done.get(row, 0) >> sample & 1)
@@ -102,42 +103,42 @@ class Journal:
         return self._progress.pop((row, sample), None) if self._progress else None
 
     def add(self, records: list[Record]) -> None:
-        """Samples of one row, in order. They are kept all together or not at all."""
+        """Append samples of one row, in order, as one frame: after a crash, all of them are there or none is."""
         offset = self._end
-        self._append(_SAMPLES, records)
-        self._count(records, offset)
+        self._append_frame(_SAMPLES, records)
+        self._index_frame(records, offset)
 
     def add_progress(self, row: int, sample: int, turns: dict[int, TurnResult]) -> None:
-        self._append(_PROGRESS, (row, sample, turns))
+        self._append_frame(_PROGRESS, (row, sample, turns))
 
     def add_timeline(self, entries: list[dict[str, Any]]) -> None:
         self.timeline += entries
-        self._append(_TIMELINE, entries)
+        self._append_frame(_TIMELINE, entries)
 
     def sync(self, name_too: bool = False) -> None:
-        """Make what has been added outlast a power cut. It blocks."""
+        """Block until the frames are on disk, and with `name_too` until the file's directory entry is."""
         os.fdatasync(self._fd)
         if name_too:
             sync_folder(self.path.parent)
 
     def refill(self, header: dict[str, Any], samples: Iterable[list[Record]], timeline: list[dict[str, Any]]) -> None:
-        """Begin with an output's content. Until all is in, it loads as empty, so the output still counts."""
+        """Start from an output's content. The header is written last, so an interrupted copy loads as empty."""
         os.ftruncate(self._fd, 0)
         self._end = 0
-        self._write(_OPENING + bytes(_FRAME.size + len(payload := _encode(header))))
+        self._write(_FIRST_LINE + bytes(_FRAME_HEAD.size + len(_encode(header))))
         for records in samples:
             self.add(records)
         self.add_timeline(timeline)
         self.sync()
-        end, self._end = self._end, len(_OPENING)
-        self._append(_HEADER, msgspec.Raw(payload))
+        end, self._end = self._end, len(_FIRST_LINE)
+        self._append_frame(_HEADER, header)
         self.header, self._end = header, end
 
     def records(self) -> Iterator[Record]:
-        """By row, sample and segment."""
+        """Yield the records ordered by row, sample and segment."""
         index = np.array(self._index).reshape(-1, 3)
         for offset in index[np.lexsort((index[:, 1], index[:, 0])), 2]:
-            frame = self._read(int(offset))
+            frame = self._read_frame(int(offset))
             if frame is None:
                 raise OSError(errno.EIO, "the journal has been damaged since it was written")
             yield from _decode_records(frame[1])
@@ -147,26 +148,26 @@ class Journal:
             self.path.unlink(missing_ok=True)
         os.close(self._fd)
 
-    def _count(self, records: list[Record], offset: int) -> None:
+    def _index_frame(self, records: list[Record], offset: int) -> None:
         self._index.extend((records[0].row, records[0].sample, offset))
         self.samples += sum(not record.segment for record in records)
 
-    def _read(self, offset: int) -> tuple[bytes, bytes] | None:
-        head = os.pread(self._fd, _FRAME.size, offset)
-        if len(head) < _FRAME.size:
+    def _read_frame(self, offset: int) -> tuple[bytes, bytes] | None:
+        head = os.pread(self._fd, _FRAME_HEAD.size, offset)
+        if len(head) < _FRAME_HEAD.size:
             return None
-        size, checksum, kind = _FRAME.unpack(head)
-        if not size or (size > 1 << 20 and size > os.fstat(self._fd).st_size):
+        size, checksum, kind = _FRAME_HEAD.unpack(head)
+        if not size or (size > 1 << 20 and size > os.fstat(self._fd).st_size):  # a corrupt length
             return None
-        payload = os.pread(self._fd, size, offset + _FRAME.size)
+        payload = os.pread(self._fd, size, offset + _FRAME_HEAD.size)
         return (kind, payload) if zlib.crc32(payload, kind[0]) == checksum and len(payload) == size else None
 
-    def _append(self, kind: bytes, value: Any) -> None:
+    def _append_frame(self, kind: bytes, value: Any) -> None:
         payload = _encode(value)
-        self._write(_FRAME.pack(len(payload), zlib.crc32(payload, kind[0]), kind) + payload)
+        self._write(_FRAME_HEAD.pack(len(payload), zlib.crc32(payload, kind[0]), kind) + payload)
 
     def _write(self, data: bytes) -> None:
-        """If it fails, the end stays where it was, so the next frame goes over the torn one."""
+        """Write at the end. A failure leaves the end where it was, so the next frame overwrites the incomplete one."""
         written = 0
         while written < len(data):
             written += os.pwrite(self._fd, data[written:], self._end + written)

@@ -1,4 +1,4 @@
-"""The output file, `.parquet` or `.jsonl`. It appears whole or not at all."""
+"""Writing and reading the output file, which is `.parquet` or `.jsonl`."""
 
 import itertools
 import json
@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollyard.errors import InputError, describe
-from rollyard.store.columns import SCHEMA, in_chunks, to_table
+from rollyard.store.columns import SCHEMA, to_table
 from rollyard.store.records import Record, from_row, to_row
 
 FORMAT = 2
-KEY = "rollyard"  # in parquet's metadata; in JSONL, on the first row, so that every line is a row
+HEADER_KEY = "rollyard"  # in parquet's metadata; in JSONL, on the first row, so that every line is a row
 SUFFIXES = (".parquet", ".jsonl")
-GROUP_BYTES = 8 << 20
-_UNREADABLE = (OSError, pa.ArrowException, ValueError, KeyError, TypeError, OverflowError, msgspec.DecodeError)
+GROUP_BYTES = 8 << 20  # the rough size of a parquet row group
+_READ_ERRORS = (OSError, pa.ArrowException, ValueError, KeyError, TypeError, OverflowError, msgspec.DecodeError)
 
 
 def check_suffix(path: Path) -> None:
@@ -27,12 +27,17 @@ def check_suffix(path: Path) -> None:
         raise InputError(f"{path}: an output's name ends in {' or '.join(SUFFIXES)}")
 
 
-def write_output(path: Path, records: Iterable[Record], about: dict[str, Any]) -> None:
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+def write_output(path: Path, records: Iterable[Record], header: dict[str, Any]) -> None:
+    """Write the file atomically: it appears complete or not at all."""
     partial = path.with_name(path.name + ".partial")
-    write = _write_parquet if path.suffix.lower() == ".parquet" else _write_jsonl
+    write = _write_parquet if _is_parquet(path) else _write_jsonl
     try:
         with partial.open("wb") as file:
-            write(file, records, {"format": FORMAT, **about})
+            write(file, records, {"format": FORMAT, **header})
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -51,62 +56,84 @@ def sync_folder(path: Path) -> None:
         os.close(folder)
 
 
-def _write_jsonl(file: IO[bytes], records: Iterable[Record], about: dict[str, Any]) -> None:
+def _write_jsonl(file: IO[bytes], records: Iterable[Record], header: dict[str, Any]) -> None:
     for index, record in enumerate(records):
-        file.write(msgspec.json.encode(to_row(record) | ({} if index else {KEY: about})) + b"\n")
+        file.write(msgspec.json.encode(to_row(record) | ({} if index else {HEADER_KEY: header})) + b"\n")
 
 
-def _write_parquet(file: IO[bytes], records: Iterable[Record], about: dict[str, Any]) -> None:
-    schema = SCHEMA.with_metadata({KEY: msgspec.json.encode(about)})
-    options = {"compression": "zstd", "write_statistics": ["row", "sample", "reward"]}
-    # A group's samples have the same images, which a dictionary holds once.
-    options |= {"use_dictionary": ["images.list.element"], "dictionary_pagesize_limit": 2 * GROUP_BYTES}  # type: ignore[dict-item]
-    with pq.ParquetWriter(file, schema, **options) as writer:
-        for group in in_chunks(records, GROUP_BYTES):
+def _write_parquet(file: IO[bytes], records: Iterable[Record], header: dict[str, Any]) -> None:
+    schema = SCHEMA.with_metadata({HEADER_KEY: msgspec.json.encode(header)})
+    with pq.ParquetWriter(
+        file,
+        schema,
+        compression="zstd",
+        write_statistics=["row", "sample", "reward"],
+        use_dictionary=["images.list.element"],  # the samples of a group have the same images, which it stores once
+        dictionary_pagesize_limit=2 * GROUP_BYTES,
+    ) as writer:
+        for group in _row_groups(records):
             writer.write_table(to_table(group))
 
 
+def _row_groups(records: Iterable[Record]) -> Iterator[list[Record]]:
+    group, size = [], 0
+    for record in records:
+        group.append(record)
+        size += 256 + len(record.prompt_ids) + 4 * len(record.response_ids) + len(record.metadata)
+        size += len(record.messages or "") + len(record.tool_calls) + sum(map(len, record.images))
+        size += len(record.routed_experts[2]) if record.routed_experts else 0
+        if size >= GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 def read_about(path: Path) -> dict[str, Any]:
-    """The format version, the run's settings and the pool's timeline."""
+    """Return the header, which holds the format version, the run's settings and the pool's timeline."""
     check_suffix(path)
     try:
-        if path.suffix.lower() == ".parquet":
-            about = msgspec.json.decode((pq.read_schema(path).metadata or {})[KEY.encode()])
-        else:
-            about = next(_lines(path), {})[KEY]
-        version = about["format"]
+        stored = _stored_header(path)
+        header: dict[str, Any] = msgspec.json.decode(stored) if _is_parquet(path) else stored
+        version = header["format"]
     except FileNotFoundError:
+        if path.with_name(path.name + ".journal").exists():
+            raise InputError(f"{path} is not finished: run its command again with --resume") from None
         raise InputError(f"{path}: no such file") from None
-    except _UNREADABLE as error:
-        why = "it lacks rollyard's header" if isinstance(error, KeyError | TypeError) else describe(error)
-        raise InputError(f"{path} is not an output of rollyard, or is damaged: {why}") from error
+    except _READ_ERRORS as error:
+        reason = "it lacks rollyard's header" if isinstance(error, KeyError | TypeError) else describe(error)
+        raise InputError(f"{path} is not an output of rollyard, or is damaged: {reason}") from error
     if version not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {version!r}, and this rollyard reads 1 to {FORMAT}: upgrade rollyard")
-    return about  # type: ignore[no-any-return]
+    return header
 
 
 def is_output(path: Path) -> bool:
-    """Whether it has rollyard's header, of any version."""
+    """Return whether the file has rollyard's header, of any format version."""
     try:
-        if path.suffix.lower() == ".parquet":
-            return KEY.encode() in (pq.read_schema(path).metadata or {})
-        return KEY in next(_lines(path), {})
-    except _UNREADABLE:
+        return _stored_header(path) is not None
+    except _READ_ERRORS:
         return False
 
 
+def _stored_header(path: Path) -> Any:
+    if _is_parquet(path):
+        return (pq.read_schema(path).metadata or {})[HEADER_KEY.encode()]
+    return next(_jsonl_rows(path), {})[HEADER_KEY]
+
+
 def read_records(path: Path, row: int | None = None) -> Iterator[Record]:
-    """In the file's order, which is by row, sample and segment."""
+    """Yield all records, or those of one input row, ordered by row, sample and segment."""
     try:
-        rows = _parquet_rows(path, row) if path.suffix.lower() == ".parquet" else _lines(path)
+        rows = _parquet_rows(path, row) if _is_parquet(path) else _jsonl_rows(path)
         if row is not None:
             rows = itertools.takewhile(lambda r: r["row"] == row, itertools.dropwhile(lambda r: r["row"] < row, rows))
         yield from map(from_row, rows)
-    except _UNREADABLE as error:
+    except _READ_ERRORS as error:
         raise InputError(f"{path} is damaged: {describe(error)}") from error
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
+def _jsonl_rows(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     with path.open(encoding=encoding) as file:
@@ -116,7 +143,7 @@ def _lines(path: Path) -> Iterator[dict[str, Any]]:
 def _parquet_rows(path: Path, row: int | None) -> Iterator[dict[str, Any]]:
     with pq.ParquetFile(path) as file:
         for index in range(file.num_row_groups):
-            rows = file.metadata.row_group(index).column(0).statistics
-            if row is None or rows is None or rows.min <= row <= rows.max:
+            bounds = file.metadata.row_group(index).column(0).statistics
+            if row is None or bounds is None or bounds.min <= row <= bounds.max:
                 for batch in file.iter_batches(64, [index]):
                     yield from batch.to_pylist()

@@ -1,6 +1,5 @@
-"""One row of the output, in the compact form that the journal holds. Field order is part of the journal's format."""
+"""`Record`, and its conversions to and from samples and the rows of an output file."""
 
-import base64
 import dataclasses
 import json
 from typing import Any
@@ -10,11 +9,13 @@ import numpy as np
 
 from rollyard.types import Event, Sample, Segment, ToolUse
 
-ARRAYS = {"prompt_ids": "<i4", "response_ids": "<i4", "response_mask": "i1", "logprobs": "<f4", "versions": "<i4"}
-_JSON = ("metadata", "reward_info", "messages", "tool_calls")
+DTYPES = {"prompt_ids": "<i4", "response_ids": "<i4", "response_mask": "i1", "logprobs": "<f4", "versions": "<i4"}
+_JSON_COLUMNS = ("metadata", "reward_info", "messages", "tool_calls")
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
+    """One segment of a sample, as the journal stores it. The order of the fields is part of the journal's format."""
+
     row: int
     sample: int
     segment: int
@@ -28,83 +29,82 @@ class Record(msgspec.Struct, array_like=True, gc=False):
     finish_reason: str
     reward: float | None
     error: str | None
-    metadata: str  # JSON, as is the next: rows of one input need not agree on their columns or types
-    reward_info: str | None
+    metadata: str  # JSON, because the rows of one input may differ in their columns and types
+    reward_info: str | None  # JSON
     routed_experts: tuple[int, int, bytes] | None  # layers, experts for each token, int16 values
     events: list[Event]
     # Format 1 ends here.
-    messages: str | None = None  # JSON, as is the next
-    tool_calls: str = "[]"
+    messages: str | None = None  # JSON
+    tool_calls: str = "[]"  # JSON
     images: list[bytes] = []
 
     def array(self, name: str) -> np.ndarray:
-        return np.frombuffer(getattr(self, name), ARRAYS[name])
+        return np.frombuffer(getattr(self, name), DTYPES[name])
 
     def experts(self) -> np.ndarray | None:
         if self.routed_experts is None:
             return None
-        layers, width, values = self.routed_experts
-        return np.frombuffer(values, "<i2").reshape(-1, layers, width)
+        layers, top_k, values = self.routed_experts
+        return np.frombuffer(values, "<i2").reshape(-1, layers, top_k)
 
 
-def _other(value: Any) -> Any:
+def _encode_unknown(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
-_encode = msgspec.json.Encoder(enc_hook=_other).encode
+_encode = msgspec.json.Encoder(enc_hook=_encode_unknown).encode
 
 
 def to_json(value: Any) -> str:
-    """Never fails: a sample is not lost for what a user put beside it."""
+    """Encode any value without raising, so that odd metadata cannot lose a sample."""
     try:
         return _encode(value).decode()
     except (TypeError, ValueError, OverflowError, RecursionError):
         return json.dumps({"unreadable": ascii(value)[:10_000]})
 
 
-def _use_to_json(use: ToolUse) -> str:
+def _tool_use_to_json(use: ToolUse) -> str:
+    """Encode `info` by itself, so that the other fields survive if it cannot be encoded."""
     return to_json(dataclasses.replace(use, info=msgspec.Raw(to_json(use.info))))  # type: ignore[arg-type]
 
 
 def flatten(sample: Sample) -> list[Record]:
-    metadata, info = to_json(sample.metadata), to_json(sample.reward_info) if sample.reward_info else None
-    error = sample.error and sample.error.encode(errors="backslashreplace").decode()
-    records = []
-    for index, part in enumerate(sample.segments):
-        experts = part.routed_experts
-        records.append(
-            Record(
-                sample.row,
-                sample.sample,
-                index,
-                part.prompt_ids.tobytes(),
-                part.response_ids.tobytes(),
-                part.response_mask.tobytes(),
-                part.logprobs.tobytes(),
-                part.versions.tobytes(),
-                part.text,
-                part.turns,
-                sample.finish_reason,
-                sample.reward,
-                error,
-                metadata,
-                info,
-                None if experts is None else (experts.shape[1], experts.shape[2], experts.tobytes()),
-                part.events,
-                None if part.messages is None else to_json(part.messages),
-                f"[{','.join(map(_use_to_json, part.tool_calls))}]",
-                list(part.images),
-            )
+    """Convert a sample to one record for each of its segments."""
+    metadata = to_json(sample.metadata)
+    reward_info = to_json(sample.reward_info) if sample.reward_info else None
+    return [
+        Record(
+            row=sample.row,
+            sample=sample.sample,
+            segment=index,
+            **{name: getattr(segment, name).tobytes() for name in DTYPES},
+            text=segment.text,
+            turns=segment.turns,
+            finish_reason=sample.finish_reason,
+            reward=sample.reward,
+            error=sample.error and sample.error.encode(errors="backslashreplace").decode(),
+            metadata=metadata,
+            reward_info=reward_info,
+            routed_experts=_pack_experts(segment.routed_experts),
+            events=segment.events,
+            messages=None if segment.messages is None else to_json(segment.messages),
+            tool_calls=f"[{','.join(map(_tool_use_to_json, segment.tool_calls))}]",
+            images=list(segment.images),
         )
-    return records
+        for index, segment in enumerate(sample.segments)
+    ]
+
+
+def _pack_experts(experts: np.ndarray | None) -> tuple[int, int, bytes] | None:
+    return None if experts is None else (experts.shape[1], experts.shape[2], experts.tobytes())
 
 
 def restore(records: list[Record], metadata: dict[str, Any]) -> Sample:
-    """One sample from its rows. It gets its prompt's own metadata, unless its agent had changed that."""
+    """Rebuild a sample from its records. It gets the given `metadata` object, unless the stored metadata differs."""
     first = records[0]
     segments = [
         Segment(
-            **{name: record.array(name).copy() for name in ARRAYS},
+            **{name: record.array(name).copy() for name in DTYPES},
             text=record.text,
             turns=record.turns,
             routed_experts=record.experts(),
@@ -115,31 +115,37 @@ def restore(records: list[Record], metadata: dict[str, Any]) -> Sample:
         )
         for record in records
     ]
-    own = metadata if to_json(metadata) == first.metadata else json.loads(first.metadata)
-    outcome = first.reward, json.loads(first.reward_info or "null"), first.error
-    return Sample(first.row, first.sample, segments, first.finish_reason, own, *outcome)  # type: ignore[arg-type]
+    return Sample(
+        row=first.row,
+        sample=first.sample,
+        segments=segments,
+        finish_reason=first.finish_reason,  # type: ignore[arg-type]
+        metadata=metadata if to_json(metadata) == first.metadata else json.loads(first.metadata),
+        reward=first.reward,
+        reward_info=json.loads(first.reward_info or "null"),
+        error=first.error,
+    )
 
 
 def to_row(record: Record) -> dict[str, Any]:
-    """For a line of JSON."""
-    row = msgspec.structs.asdict(record) | {name: record.array(name).tolist() for name in ARRAYS}
+    """Convert a record to a row of a JSONL output."""
+    row = msgspec.structs.asdict(record) | {name: record.array(name).tolist() for name in DTYPES}
     experts = record.experts()
     return row | {
-        **{name: msgspec.Raw(row[name] or "null") for name in _JSON},
+        **{name: msgspec.Raw(row[name] or "null") for name in _JSON_COLUMNS},
         "routed_experts": None if experts is None else experts.tolist(),
         "events": [msgspec.structs.asdict(event) for event in record.events],
     }
 
 
 def from_row(row: dict[str, Any]) -> Record:
-    """From a row of either kind of output file."""
-    cells = {name: row[name] for name in Record.__struct_fields__ if name in row}
-    cells |= {name: np.array(row[name], kind).tobytes() for name, kind in ARRAYS.items()}
-    cells |= {name: to_json(row[name]) for name in _JSON if isinstance(row.get(name), dict | list)}
-    cells["images"] = [base64.b64decode(png) if isinstance(png, str) else png for png in row.get("images", ())]
+    """Convert a row of a parquet or JSONL output to a record, and check its types."""
+    cells = {"messages": None, "tool_calls": "[]", "images": []} | row  # format 1 lacks these
+    cells |= {name: np.array(row[name], dtype).tobytes() for name, dtype in DTYPES.items()}
+    cells |= {name: to_json(cells[name]) for name in _JSON_COLUMNS if isinstance(cells[name], dict | list)}
     if row["routed_experts"]:
         experts = np.array(row["routed_experts"], "<i2")
         cells["routed_experts"] = (*experts.shape[1:], experts.tobytes())
     cells["events"] = [[event[name] for name in Event.__struct_fields__] for event in row["events"]]
-    # A data frame that has saved the file again may have made floats of its whole numbers.
-    return msgspec.convert(msgspec.structs.astuple(Record(**cells)), Record, strict=False)
+    # Not strict, because a data frame that saved the file again may have turned its integers into floats.
+    return msgspec.convert([cells[name] for name in Record.__struct_fields__], Record, strict=False)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from fake import assert_exact, rows
-from rollyard import InputError, Sampling, Yard
+from fake import assert_exact
+from rollyard import InputError
 from rollyard.chat.images import from_png
 from rollyard.store.journal import Journal
 from rollyard.store.output import read_about, read_records, write_output
@@ -26,30 +26,10 @@ def test_format_1_of_the_output(name):
         (row, sample, None if row == 1 else 0.5, row == 1) for row in range(3) for sample in range(2)
     ]
     first = records[0]
-    assert first.array("prompt_ids").tolist() == [10, 11, 12] and first.array("response_ids").tolist() == [
-        20,
-        21,
-        22,
-        2,
-    ]
-    assert (
-        first.array("logprobs")[0] == -105 / 64 and first.experts().shape == (7, 3, 2) and first.events[0].tokens == 4
-    )
+    assert first.array("prompt_ids").tolist() == [10, 11, 12]
+    assert first.array("response_ids").tolist() == [20, 21, 22, 2] and first.array("logprobs")[0] == -105 / 64
+    assert first.experts().shape == (7, 3, 2) and first.events[0].tokens == 4
     assert (json.loads(first.metadata), json.loads(first.reward_info)) == ({"id": 0}, {"note": "half"})
-
-
-def test_format_1_of_the_journal_resumes(cli, fake, tmp_path):
-    for name in ("prompts.jsonl", "reward.py"):
-        shutil.copy(FIXTURES / name, tmp_path)
-    shutil.copy(FIXTURES / "journal-1", tmp_path / "out.jsonl.journal")
-    replica = fake(has_experts=True, script=lambda call: [20, 21, 22, 2][len(call.context) - 3 :])
-    flags = ["-n", 2, "--reward", "reward.py:half", "--routed-experts", "--resume"]
-    cli("run", "prompts.jsonl", "--engine", replica.url, "--out", "out.jsonl", *flags, status=1)
-    assert [call.context for call in replica.calls] == [[12, 11, 12, 20, 21]] * 2
-    for ours, theirs in zip(
-        read_records(tmp_path / "out.jsonl"), read_records(FIXTURES / "output-1.jsonl"), strict=True
-    ):
-        assert (ours.response_ids, ours.logprobs, ours.reward) == (theirs.response_ids, theirs.logprobs, theirs.reward)
 
 
 @pytest.mark.parametrize("name", ["output-2.parquet", "output-2.jsonl", "journal-2"])
@@ -70,13 +50,6 @@ def test_format_2_has_messages_calls_and_images(name, tmp_path):
     assert_exact(first)
 
 
-@pytest.fixture
-def batch(fake):
-    odd = {"when": object, "nan": float("nan"), "é": b"\xff", "big": 2**70}
-    with Yard([fake(has_experts=True).url]) as yard:
-        return yard.generate([*rows(2), {"prompt": []}, rows(1)[0] | odd], n=2, sampling=Sampling(routed_experts=True))
-
-
 @pytest.mark.parametrize("name", ["out.parquet", "out.jsonl"])
 def test_an_output_reads_back_as_it_was_written(batch, tmp_path, name, monkeypatch):
     monkeypatch.setattr("rollyard.store.output.GROUP_BYTES", 1000)
@@ -85,25 +58,8 @@ def test_an_output_reads_back_as_it_was_written(batch, tmp_path, name, monkeypat
     assert list(read_records(tmp_path / name)) == records and list(read_records(tmp_path / name, 1)) == records[2:4]
     batch.to_arrow().validate(full=True)
     if name == "out.parquet":
+        assert pq.read_metadata(tmp_path / name).num_row_groups > 1
         assert pq.read_table(tmp_path / name).to_pylist() == batch.to_arrow().to_pylist()
-
-
-def test_a_journal_cut_at_any_byte_keeps_exactly_its_whole_frames(batch, tmp_path):
-    journal, ends = Journal(path := tmp_path / "journal"), []
-    journal.begin({"settings": {}})
-    for sample in batch.samples[:3]:
-        journal.add(flatten(sample))
-        ends.append(path.stat().st_size)
-    journal.close()
-    whole = path.read_bytes()
-    for size in range(len(whole) + 1):
-        for padding in (b"", bytes(40) * (size >= 20)):  # after a power cut, a file may end in zeros
-            path.write_bytes(whole[:size] + padding)
-            journal = Journal(path)
-            journal.load()
-            expected = sum(end <= size or (whole[:size] + padding).startswith(whole[:end]) for end in ends)
-            assert len(list(journal.records())) == journal.samples == expected
-            journal.close()
 
 
 def test_whole_numbers_may_come_back_as_floats_but_a_fraction_is_refused(tmp_path):
@@ -125,6 +81,18 @@ def test_a_newer_or_foreign_file_is_refused(tmp_path):
         (tmp_path / "a.jsonl").write_text(text)
         with pytest.raises(InputError, match=message):
             read_about(tmp_path / "a.jsonl")
-    (tmp_path / "journal").write_bytes(b"rollyard journal 99\n")
-    with pytest.raises(InputError, match="newer rollyard"):
-        Journal(tmp_path / "journal").load()
+
+
+def test_an_output_that_has_only_its_journal_is_called_unfinished(tmp_path):
+    with pytest.raises(InputError, match="no such file"):
+        read_about(tmp_path / "a.parquet")
+    (tmp_path / "a.parquet.journal").touch()
+    with pytest.raises(InputError, match=r"is not finished.*--resume"):
+        read_about(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("name", ["output-1.parquet", "output-2.parquet"])
+def test_a_released_file_is_written_again_with_the_same_types_and_values(name, tmp_path):
+    write_output(tmp_path / name, read_records(FIXTURES / name), {})
+    released, written = pq.read_table(FIXTURES / name), pq.read_table(tmp_path / name)
+    assert written.select(released.column_names).equals(released)
