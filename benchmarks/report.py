@@ -1,4 +1,4 @@
-"""The size of the report of 100,000 samples, and how long Chromium takes to open it. Usage: report.py FOLDER"""
+"""Measure the size of a report of 100,000 samples, and how long Chromium takes to open it. Usage: report.py FOLDER"""
 
 import shutil
 import subprocess
@@ -19,33 +19,33 @@ MODEL, ROWS, N, REPLICAS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12_500, 8, 64
 
 
 def samples() -> Iterator[Sample]:
-    """Random ids and logprobs, which compress worse than any text."""
+    """Yield samples of random ids and logprobs, which compress worse than any text."""
     rng = np.random.default_rng(0)
     for row in range(ROWS):
         prompt = rng.integers(100, 49_000, 200, np.int32)
         for number in range(N):
             size, start = int(rng.lognormal(5.3, 0.7)) + 1, 1.8e9 + row / 100
-            tokens = rng.integers(100, 49_000, size, np.int32), np.ones(size, np.int8)
-            marks = -rng.exponential(1, size).astype(np.float32), np.zeros(size, np.int32)
             event = Event(
-                "request",
-                f"gpu{row % REPLICAS}",
-                start - 1,
-                start,
-                start + size / 50,
-                200,
-                size,
-                192 * (number > 0),
-                "stop",
+                kind="request",
+                replica=f"gpu{row % REPLICAS}",
+                queued=start - 1,
+                start=start,
+                end=start + size / 50,
+                prompt_tokens=len(prompt),
+                tokens=size,
+                cached_tokens=192 if number else 0,
+                outcome="stop",
             )
-            yield Sample(
-                row,
-                number,
-                [Segment(prompt, *tokens, *marks, None, 1, None, [event])],
-                "stop",
-                {"id": row},
-                rng.random(),
+            segment = Segment(
+                prompt_ids=prompt,
+                response_ids=rng.integers(100, 49_000, size, np.int32),
+                response_mask=np.ones(size, np.int8),
+                logprobs=-rng.exponential(1, size).astype(np.float32),
+                versions=np.zeros(size, np.int32),
+                turns=1,
+                events=[event],
             )
+            yield Sample(row, number, [segment], finish_reason="stop", metadata={"id": row}, reward=rng.random())
 
 
 if __name__ == "__main__":

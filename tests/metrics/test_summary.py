@@ -1,15 +1,13 @@
 import msgspec
 
 from rollyard.metrics.summary import Summary
-from rollyard.report.sample import render
-from rollyard.store.records import Record
-from rollyard.types import Event
+from rollyard.store.records import flatten
+from runs import request, sample
 
 
-def record(row, sample, reward, length=2, **fields):
-    event = Event("request", "r", 0, 0, 1, 10, length, 4, "stop")
-    arrays = (bytes(4), bytes(4 * length), b"\1" * length, bytes(4 * length), bytes(4 * length))
-    made = Record(row, sample, 0, *arrays, None, 1, "stop", reward, None, "{}", None, None, [event])
+def record(row, number, reward, length=2, **fields):
+    events = [request("r", 0, 1, context=10, tokens=length, cached=4)]
+    (made,) = flatten(sample(row, number, events, reward, response=[0] * length))
     return msgspec.structs.replace(made, **fields)
 
 
@@ -27,8 +25,3 @@ def test_a_sample_counts_once_and_a_failed_one_only_as_an_error():
         "errors 1",
         "1 like: row 2: boom",
     ]
-
-
-def test_a_models_text_cannot_steer_the_terminal():
-    page = render([record(0, 0, 1.0)], lambda tokens: "\x1b[2J[red]")
-    assert "\x1b" not in page.plain and "\\x1b[2J[red]" in page.plain

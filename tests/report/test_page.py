@@ -10,7 +10,7 @@ from rollyard.report.run import read_run
 from runs import request, sample, write
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>bold</b> &amp; café'
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(scope="module")
@@ -20,16 +20,16 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
 
 
 @pytest.fixture
 def show(browser, tmp_path, model):
     """Opens the report of some outputs, and fails the test on any request or error."""
-    page, faults = browser.new_page(), []
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: faults.append(message.text))
+    page, errors = browser.new_page(), []
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or errors.append(request.url))
+    page.on("pageerror", errors.append)
+    page.on("console", lambda message: errors.append(message.text))
 
     def show(*paths, tokens=10**6):
         (file := tmp_path / "page.html").write_text(
@@ -41,7 +41,7 @@ def show(browser, tmp_path, model):
 
     yield show
     page.close()
-    assert not faults
+    assert not errors
 
 
 def test_markup_anywhere_is_shown_as_text(show, tokenizer, tmp_path):
@@ -57,9 +57,9 @@ def test_markup_anywhere_is_shown_as_text(show, tokenizer, tmp_path):
 
 
 def test_the_viewer_searches_sorts_and_colours(show, tokenizer, tmp_path):
-    marks = {"versions": [0, 0, -1, 1, 1, 1], "logprobs": [-0.01, -5, 0, -1, -1, -1]}
+    per_token = {"versions": [0, 0, -1, 1, 1, 1], "logprobs": [-0.01, -5, 0, -1, -1, -1]}
     samples = [sample(row, 0, [], row, response=tokenizer.encode(f"hay{row:03}")) for row in range(70)]
-    samples.append(sample(70, 0, [], -1, response=tokenizer.encode("Needle"), **marks))
+    samples.append(sample(70, 0, [], -1, response=tokenizer.encode("Needle"), **per_token))
     page = show(write(tmp_path / "o.jsonl", samples))
     page.get_by_role("button", name="Show more").click()
     assert page.locator(".list tr").count() == 72
@@ -90,9 +90,9 @@ def test_two_runs_stand_side_by_side_and_a_sample_that_was_left_out_says_how_to_
     ]
     page = show(*paths, tokens=1000)
     assert page.locator(".comparison tr").nth(1).inner_text().split() == ["Time", "10", "s", "20", "s", "2.00\u00d7"]
-    assert page.locator(".verdict").count() == 2 and page.locator(".lane svg").count() == 4
+    assert page.locator(".headline").count() == 2 and page.locator(".lane svg").count() == 4
     (chart := page.locator(".lane svg").first).hover(position={"x": chart.bounding_box()["width"] / 4, "y": 9})
     assert "20 generating" in page.inner_text("#tip") and "Update to version 1" in page.inner_text("#tip")
     page.get_by_label("Only the").uncheck()
-    page.locator(".list tr.quiet").first.click()
+    page.locator(".list tr.muted").first.click()
     assert "again with --row" in page.inner_text(".detail")

@@ -1,17 +1,13 @@
-"""`rollyard report`."""
+"""The `rollyard report` command."""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from rollyard.cli import options
-from rollyard.errors import InputError, SetupError
-
-if TYPE_CHECKING:
-    from rollyard.chat import Chat
-    from rollyard.report.run import Run
+from rollyard.cli.show import load_chat
+from rollyard.errors import InputError
 
 
 def report(
@@ -23,40 +19,29 @@ def report(
 ) -> None:
     """Write one page on where a run's time went, and whether its data is healthy."""
     from rollyard.report import page
-    from rollyard.report.grid import lanes
     from rollyard.report.perfetto import write_trace
     from rollyard.report.run import read_run
-    from rollyard.report.split import split, verdict
+    from rollyard.report.split import headline, split_time
+    from rollyard.report.timeline import replica_timelines
 
     if len(outputs) > 2:
         raise InputError("a report is of one output, or of two side by side")
     out = out or outputs[0].parent / f"{outputs[0].stem}.html"
     if out.suffix.lower() not in (".html", ".htm") or (perfetto and perfetto.suffix.lower() != ".json"):
         raise InputError("the page's name ends in .html, and the trace's in .json")
-    runs = [read_run(path, page.TOKENS // len(outputs), set(row or ())) for path in outputs]
+    runs = [read_run(path, page.MAX_TOKENS // len(outputs), set(row or ())) for path in outputs]
     options.check_writable(out, perfetto)
     for run in runs:
         try:
-            print(f"{run.path}: {verdict(run, pool := lanes(run), split(run, pool))}")
+            replicas = replica_timelines(run)
+            print(f"{run.path}: {headline(run, replicas, split_time(run, replicas))}")
         except (LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{run.path} is damaged: its timeline cannot be read ({error!r})") from error
     try:
-        out.write_text(page.render(runs, [_tokenizer(run, model) for run in runs]), "utf-8")
+        out.write_text(page.render(runs, [load_chat(run.header, model) for run in runs]), "utf-8")
         if perfetto:
             with perfetto.open("wb") as file:
                 write_trace(file, runs[0])
     except OSError as error:
         raise InputError(f"{error.filename or out} cannot be written: {error.strerror}") from error
     print(f"wrote {' and '.join(str(path) for path in (out, perfetto) if path)}")
-
-
-def _tokenizer(run: "Run", model: str | None) -> "Chat | None":
-    from rollyard.chat import Chat
-
-    try:
-        return Chat(name) if (name := model or run.about.get("settings", {}).get("model")) else None
-    except SetupError as error:
-        if model:
-            raise
-        print(f"warning: showing ids, as {error}", file=sys.stderr)
-        return None

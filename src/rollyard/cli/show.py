@@ -1,12 +1,15 @@
-"""`rollyard show`."""
+"""The `rollyard show` command."""
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rollyard.errors import InputError, SetupError
+
+if TYPE_CHECKING:
+    from rollyard.chat import Chat
 
 
 def show(
@@ -20,27 +23,30 @@ def show(
     """Print one sample: the prompt dim, sampled tokens green, given tokens yellow."""
     from rich.console import Console
 
-    from rollyard.chat import Chat
     from rollyard.metrics.summary import Summary
     from rollyard.report.sample import render
     from rollyard.store.output import read_about, read_records
 
-    if not out.exists() and out.with_name(out.name + ".journal").exists():
-        raise InputError(f"{out} is not finished: run its command again with --resume")
-    settings = read_about(out).get("settings", {})
+    header = read_about(out)
     if summary:
         print("\n".join(Summary.of(read_records(out)).lines()))
         return
     segments = [record for record in read_records(out, row) if record.sample == sample]
     if not segments:
         raise InputError(f"{out} has no sample {sample} of row {row}; both count from 0")
-    chat = None
-    if not ids and (name := model or settings.get("model")):
-        try:
-            chat = Chat(name)
-        except SetupError as error:
-            if model:
-                raise
-            print(f"warning: showing ids, as {error}", file=sys.stderr)
+    chat = None if ids else load_chat(header, model)
     page = render(segments, lambda tokens: chat.decode(tokens, special=True) if chat else " ".join(map(str, tokens)))
     Console(soft_wrap=True).print(page, end="")
+
+
+def load_chat(header: dict[str, Any], model: str | None) -> "Chat | None":
+    """Load the tokenizer of `model`, or else that of the run. If the run's cannot be loaded, warn and return None."""
+    from rollyard.chat import Chat
+
+    try:
+        return Chat(name) if (name := model or header.get("settings", {}).get("model")) else None
+    except SetupError as error:
+        if model:
+            raise
+        print(f"warning: showing ids, as {error}", file=sys.stderr)
+        return None

@@ -1,18 +1,18 @@
-"""A yard's figures for Prometheus."""
+"""A yard's metrics in Prometheus's text format."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from rollyard.errors import InputError
 from rollyard.fleet.health import Health
-from rollyard.fleet.stats import FleetStats
+from rollyard.fleet.stats import FleetStats, ReplicaStats
 from rollyard.metrics.counters import Counters
 
 if TYPE_CHECKING:
     from aiohttp import web
 
 Source = Callable[[], Awaitable[tuple[Counters, FleetStats | None]]]
-_Family = tuple[str, str, tuple[str, ...], dict[tuple[Any, ...], float | None]]  # name, help, labels, values
 
 
 def address_of(given: int | str) -> tuple[str, int]:
@@ -23,6 +23,8 @@ def address_of(given: int | str) -> tuple[str, int]:
 
 
 class Exporter:
+    """An HTTP server that answers every path with the metrics page."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._runner: web.ServerRunner | None = None
@@ -46,55 +48,52 @@ class Exporter:
 async def page(source: Source) -> "web.Response":
     from aiohttp import web
     from prometheus_client import generate_latest
+
+    counters, fleet = await source()
+    families = [*_sample_metrics(counters), *(_fleet_metrics(fleet) if fleet else ())]
+    collector: Any = SimpleNamespace(collect=lambda: families)
+    return web.Response(body=generate_latest(collector), headers={"Content-Type": "text/plain; version=0.0.4"})
+
+
+def _metric(name: str, help: str, values: Mapping[Any, float | None] | float | None, *labels: str) -> Any:
+    """Build a metric family. With labels, `values` is keyed by the label's value, or by a tuple of several."""
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-    counters, figures = await source()
-
-    class Snapshot:
-        def collect(self) -> Iterator[Any]:
-            for name, text, labels, values in [*_of_samples(counters), *(_of_fleet(figures) if figures else ())]:
-                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                family = kind(f"rollyard_{name}", text, labels=labels)
-                for key, value in values.items():
-                    if value is not None:
-                        family.add_metric(list(map(str, key)), value)
-                yield family
-
-    return web.Response(body=generate_latest(Snapshot()), headers={"Content-Type": "text/plain; version=0.0.4"})
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"rollyard_{name}", help, labels=labels)
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        if value is not None:
+            family.add_metric(list(map(str, key)) if isinstance(key, tuple) else [key], value)
+    return family
 
 
-def _of_samples(counters: Counters) -> list[_Family]:
-    samples: dict[Any, Any] = {(why,): counters.samples[why] for why in ("stop", "length", "error", *counters.samples)}
-    return [
-        ("samples_total", "Finished samples, by why they ended.", ("finish",), samples),
-        ("rewards_total", "Samples with a reward.", (), {(): counters.rewards}),
-        ("reward_sum", "The sum of their rewards, which can fall.", (), {(): counters.reward_sum}),
-        ("tool_calls_total", "Of finished samples.", ("outcome",), {(k,): n for k, n in counters.tool_calls.items()}),
-        ("tool_seconds_total", "The time that those took.", (), {(): counters.tool_s}),
-        ("gateway_answers_total", "By route and status.", ("route", "status"), dict(counters.answers.items())),
-        ("gateway_open_episodes", "Begun and not finished.", (), {(): counters.open_episodes}),
-    ]
+def _sample_metrics(counters: Counters) -> Iterator[Any]:
+    samples = {"stop": 0, "length": 0, "error": 0, **counters.samples}
+    yield _metric("samples_total", "Finished samples.", samples, "finish")
+    yield _metric("rewards_total", "Finished samples with a reward.", counters.rewards)
+    yield _metric("reward_sum", "The sum of all rewards. It can fall.", counters.reward_sum)
+    yield _metric("tool_calls_total", "Tool calls of finished samples.", counters.tool_calls, "outcome")
+    yield _metric("tool_seconds_total", "Time in the tool calls of finished samples.", counters.tool_s)
+    yield _metric("gateway_answers_total", "Responses of the gateway.", counters.answers, "route", "status")
+    yield _metric("gateway_open_episodes", "Episodes that have begun and not finished.", counters.open_episodes)
 
 
-def _of_fleet(figures: FleetStats) -> list[_Family]:
-    replicas, states = figures.replicas, [state.value for state in Health if state is not Health.LEFT]
+def _fleet_metrics(fleet: FleetStats) -> Iterator[Any]:
+    def by_replica(name: str, help: str, read: Callable[[ReplicaStats], float | None]) -> Any:
+        return _metric(name, help, {replica.name: read(replica) for replica in fleet.replicas}, "replica")
 
-    def each(name: str, text: str, read: Callable[[Any], float | None]) -> _Family:
-        return name, text, ("replica",), {(replica.name,): read(replica) for replica in replicas}
-
-    outcomes: dict[Any, Any] = {(r.name, outcome): n for r in replicas for outcome, n in r.counts.outcomes.items()}
-    in_state: dict[Any, Any] = {(state,): sum(r.health == state for r in replicas) for state in states}
-    return [
-        ("weights_version", "Of the weights that the pool serves.", (), {(): figures.version}),
-        ("waiting_requests", "That the schedule holds back.", (), {(): figures.waiting}),
-        ("replicas", "In each state.", ("state",), in_state),
-        ("replica_state", "1 for its state.", ("replica", "state"), {(r.name, r.health): 1 for r in replicas}),
-        ("requests_total", "That have ended, by how.", ("replica", "outcome"), outcomes),
-        each("running_requests", "Of ours.", lambda r: r.requests),
-        each("kv_used_ratio", "Of its KV cache, as it reports while it has requests of ours.", lambda r: r.kv_used),
-        each("generated_tokens_total", "As they arrive.", lambda r: r.tokens),
-        each("prompt_tokens_total", "Of requests that reported their cache hits.", lambda r: r.counts.prompt_tokens),
-        each("cached_tokens_total", "Of those, the ones that were cached.", lambda r: r.counts.cached_tokens),
-        each("queued_seconds_total", "That its requests waited with us.", lambda r: r.counts.queued_s),
-        each("paused_seconds_total", "For new weights.", lambda r: r.counts.paused_s),
-    ]
+    states = {(replica.name, replica.health): 1 for replica in fleet.replicas}
+    in_state = {s.value: sum(r.health == s.value for r in fleet.replicas) for s in Health if s is not Health.LEFT}
+    outcomes = {(r.name, outcome): count for r in fleet.replicas for outcome, count in r.counts.outcomes.items()}
+    yield _metric("weights_version", "The weight version that the pool serves.", fleet.version)
+    yield _metric("waiting_requests", "Requests that the scheduler holds back.", fleet.waiting)
+    yield _metric("replicas", "Replicas in each state.", in_state, "state")
+    yield _metric("replica_state", "1 for the state that a replica is in.", states, "replica", "state")
+    yield _metric("requests_total", "Requests that have ended.", outcomes, "replica", "outcome")
+    yield by_replica("running_requests", "This yard's requests in flight.", lambda r: r.requests)
+    yield by_replica("kv_used_ratio", "KV cache use, while it runs this yard's requests.", lambda r: r.kv_used)
+    yield by_replica("generated_tokens_total", "Generated tokens, counted as they arrive.", lambda r: r.tokens)
+    yield by_replica("prompt_tokens_total", "Prompt tokens whose cache use is known.", lambda r: r.counts.prompt_tokens)
+    yield by_replica("cached_tokens_total", "Prompt tokens that were cached.", lambda r: r.counts.cached_tokens)
+    yield by_replica("queued_seconds_total", "Time that requests waited in the yard.", lambda r: r.counts.queued_s)
+    yield by_replica("paused_seconds_total", "Time paused for weight updates.", lambda r: r.counts.paused_s)

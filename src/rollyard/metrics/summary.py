@@ -1,10 +1,13 @@
-"""The figures at the end of a run, gathered in one pass over its records."""
+"""The summary that is printed at the end of a run, gathered in one pass over its records."""
 
 import itertools
 import math
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from rollyard.store.records import Record
 
@@ -12,29 +15,21 @@ SHOWN_ERRORS = 5
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of these samples, drawn without replacement, include one that passed."""
+    """Return the chance that k of these samples, drawn without replacement, include one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _percentile(counts: Counter[int], share: float) -> int:
-    left = share * counts.total()
-    for value in sorted(counts):
-        if (left := left - counts[value]) <= 0:
-            break
-    return value
-
-
 class Summary:
-    """A sample passes with a reward of at least 1. Samples with an error count for nothing but the errors."""
+    """A run's totals. A sample passes with a reward of at least 1. A failed sample has no reward and no length."""
 
     def __init__(self, seconds: float | None = None, new_tokens: int = 0) -> None:
         self._seconds, self._new_tokens = seconds, new_tokens
-        self.samples = self.errors = self._rows = self._truncated = self._asked = self._cached = 0
+        self.errors = self._truncated = self._prompt_tokens = self._cached_tokens = 0
         self._reward_sum = self._tool_s = 0.0
-        self._calls: Counter[str] = Counter()
-        self._groups: Counter[tuple[int, int]] = Counter()  # by scored samples and those that passed
-        self._lengths: Counter[int] = Counter()
-        self._faults: dict[str, tuple[str, int]] = {}
+        self._tool_calls: Counter[str] = Counter()  # by outcome
+        self._groups: Counter[tuple[int, int]] = Counter()  # by how many samples were scored, and how many passed
+        self._lengths = array("i")
+        self._error_kinds: dict[str, tuple[str, int]] = {}  # each with an example and a count
 
     @classmethod
     def of(cls, records: Iterable[Record]) -> "Summary":
@@ -44,44 +39,38 @@ class Summary:
         return summary
 
     def counting(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Pass the records on. They must be in order."""
-        last: Record | None = None
-        length = scored = passed = 0
-        for record in itertools.chain(records, [None]):
-            if last and not (record and record.segment):
-                self._count(last, length)
-                length = 0
-                scored += last.reward is not None
-                passed += (last.reward or 0) >= 1
-                if not record or record.row != last.row:
-                    self._groups[scored, passed] += 1
-                    scored = passed = 0
-            if last := record:
-                length += record.response_mask.count(1)
-                for event in record.events:
-                    if event.kind == "tool":
-                        self._calls[event.outcome] += 1
-                        self._tool_s += event.end - event.start
-                    elif event.kind == "request" and event.cached_tokens is not None:
-                        self._asked += event.prompt_tokens
-                        self._cached += event.cached_tokens
-                yield record
+        """Yield the records, and count them on the way. They must be ordered by row and sample."""
+        for _, group in itertools.groupby(records, lambda record: record.row):
+            rewards = []
+            for _, sample in itertools.groupby(group, lambda record: record.sample):
+                segments = list(sample)
+                self._add_sample(segments)
+                if segments[0].reward is not None:
+                    rewards.append(segments[0].reward)
+                yield from segments
+            self._groups[len(rewards), sum(reward >= 1 for reward in rewards)] += 1
 
-    def _count(self, record: Record, length: int) -> None:
-        self.samples += 1
-        if record.error:
+    def _add_sample(self, segments: list[Record]) -> None:
+        for event in (event for segment in segments for event in segment.events):
+            if event.kind == "tool":
+                self._tool_calls[event.outcome] += 1
+                self._tool_s += event.end - event.start
+            elif event.kind == "request" and event.cached_tokens is not None:
+                self._prompt_tokens += event.prompt_tokens
+                self._cached_tokens += event.cached_tokens
+        if error := segments[0].error:
             self.errors += 1
-            kind = re.sub(r"\d+", "", record.error)[:200]
-            if kind in self._faults or len(self._faults) < SHOWN_ERRORS:
-                example, count = self._faults.get(kind, (record.error, 0))
-                self._faults[kind] = example, count + 1
+            kind = re.sub(r"\d+", "", error)[:200]
+            if kind in self._error_kinds or len(self._error_kinds) < SHOWN_ERRORS:
+                example, count = self._error_kinds.get(kind, (error, 0))
+                self._error_kinds[kind] = example, count + 1
         else:
-            self._lengths[length] += 1
-            self._truncated += record.finish_reason != "stop"
-            self._reward_sum += record.reward or 0
+            self._lengths.append(sum(segment.response_mask.count(1) for segment in segments))
+            self._truncated += segments[0].finish_reason != "stop"
+            self._reward_sum += segments[0].reward or 0
 
     def lines(self) -> list[str]:
-        rows = {"samples": f"{self.samples:,} from {self._groups.total():,} prompts"}
+        rows = {"samples": f"{len(self._lengths) + self.errors:,} from {self._groups.total():,} prompts"}
         if self._seconds:
             rows["speed"] = f"{self._new_tokens / self._seconds:,.0f} tokens/s for {self._seconds:.1f} s"
         if scored := sum(size * count for (size, _), count in self._groups.items()):
@@ -93,14 +82,15 @@ class Summary:
         else:
             rows["reward"] = "none"
         if lengths := self._lengths:
-            mean = sum(length * count for length, count in lengths.items()) / lengths.total()
-            middle, high = _percentile(lengths, 0.5), _percentile(lengths, 0.95)
-            rows["length"] = f"mean {mean:,.0f}, median {middle:,}, p95 {high:,}, longest {max(lengths):,} tokens"
-            rows["truncated"] = f"{self._truncated:,} ({self._truncated / lengths.total():.1%})"
-        if calls := self._calls.total():
-            wrong, failed = self._calls["error"], self._calls["failed"]
+            median, p95, longest = np.quantile(lengths, [0.5, 0.95, 1], method="inverted_cdf").tolist()
+            rows["length"] = f"mean {np.mean(lengths):,.0f}, median {median:,}, p95 {p95:,}, longest {longest:,} tokens"
+            rows["truncated"] = f"{self._truncated:,} ({self._truncated / len(lengths):.1%})"
+        if calls := self._tool_calls.total():
+            wrong, failed = self._tool_calls["error"], self._tool_calls["failed"]
             rows["tool calls"] = f"{calls:,}, mean {self._tool_s / calls:.2f} s; {wrong:,} wrong, {failed:,} failed"
-        rows["cache hits"] = f"{self._cached / self._asked:.1%} of prompt tokens" if self._asked else "not reported"
+        rows["cache hits"] = "not reported"
+        if self._prompt_tokens:
+            rows["cache hits"] = f"{self._cached_tokens / self._prompt_tokens:.1%} of prompt tokens"
         rows["errors"] = f"{self.errors:,}"
-        faults = [f"  {count:,} like: {example[:400]}" for example, count in self._faults.values()]
-        return [f"{name:<11} {text}" for name, text in rows.items()] + faults
+        examples = [f"  {count:,} like: {example[:400]}" for example, count in self._error_kinds.values()]
+        return [f"{name:<11} {text}" for name, text in rows.items()] + examples

@@ -1,1 +1,1 @@
-"""What a user sees of a run."""
+"""Views of a finished run: the HTML report, the Perfetto trace, and one sample in a terminal."""

@@ -1,25 +1,28 @@
-"""An output, read once into what the report needs: its samples' facts, their events, and some of their tokens."""
+"""Reading an output once, into what a report needs: statistics and events of all samples, and the tokens of some."""
 
 import heapq
 import itertools
+import math
 import zlib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from rollyard.errors import InputError
 from rollyard.seeds import mix
 from rollyard.store.output import read_about, read_records
 from rollyard.store.records import Record
+from rollyard.types import Event
 
 SHOWN_ERRORS, SHOWN_LONGEST = 100, 10
-SAMPLE_TOKENS = 100  # what a kept sample costs beside its tokens
+OVERHEAD_TOKENS = 100  # the space that a kept sample takes in the page beside its tokens
 
 
-class Facts(NamedTuple):
+class SampleStats(NamedTuple):
     row: int
     sample: int
     length: int
@@ -27,104 +30,103 @@ class Facts(NamedTuple):
     reward: float | None
     finish: str
     error: str | None
-    oldest: int  # version; -1 if nothing was sampled
-    newest: int
+    oldest_version: int  # -1 if no token was sampled
+    newest_version: int
     start: float | None
     end: float | None
 
 
-class Stint(NamedTuple):
-    """A request, a prefill leg or a tool's call."""
+class RunEvent(Event):
+    """A request, a prefill or a tool call, with its place in the run."""
 
-    kind: str
-    replica: str
-    queued: float
-    start: float
-    end: float
-    prompt_tokens: int
-    tokens: int
-    cached_tokens: int | None
-    outcome: str
-    sample: int  # its place in `Run.samples`
-    repeated: int  # uncached tokens that some replica had computed before
+    sample: int  # an index into `RunData.samples`
+    repeated: int = 0  # uncached tokens that some replica had computed before
 
 
 @dataclass(slots=True)
-class Run:
+class RunData:
     path: Path
-    about: dict[str, Any]
-    samples: list[Facts]
-    stints: list[Stint]
-    kept: dict[int, list[Record]]  # the samples whose tokens are shown
+    header: dict[str, Any]
+    samples: list[SampleStats] = field(default_factory=list)
+    events: list[RunEvent] = field(default_factory=list)
+    kept: dict[int, list[Record]] = field(default_factory=dict)  # the samples whose tokens are shown, by index
 
 
-class _Shelf:
-    """Keeps the samples of the lowest ranks, within a number of tokens and of samples."""
+class _Selection:
+    """The samples with the lowest ranks that fit within a number of tokens and a number of samples."""
 
-    def __init__(self, tokens: float, most: float = float("inf")) -> None:
-        self._left, self._most = tokens, most
+    def __init__(self, max_tokens: float, max_samples: float = math.inf) -> None:
+        self._free_tokens, self._max_samples = max_tokens, max_samples
         self.heap: list[tuple[float, int, int, list[Record]]] = []
 
-    def offer(self, rank: float, index: int, size: int, records: list[Record]) -> None:
-        heapq.heappush(self.heap, (-rank, -index, size, records))
-        self._left -= size
-        while self.heap and (self._left < 0 or len(self.heap) > self._most):
-            self._left += heapq.heappop(self.heap)[2]
+    def add(self, rank: float, index: int, tokens: int, records: list[Record]) -> None:
+        heapq.heappush(self.heap, (-rank, -index, tokens, records))
+        self._free_tokens -= tokens
+        while self.heap and (self._free_tokens < 0 or len(self.heap) > self._max_samples):
+            self._free_tokens += heapq.heappop(self.heap)[2]
 
 
-def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> Run:
-    """Of about `tokens` tokens: failures, the longest, and whole groups at random. Those of `rows` come on top."""
-    if not path.exists() and path.with_name(path.name + ".journal").exists():
-        raise InputError(f"{path} is not finished: run its command again with --resume")
-    run = Run(path, read_about(path), [], [], {})
-    failed, longest, drawn = _Shelf(tokens / 8, SHOWN_ERRORS), _Shelf(tokens / 8, SHOWN_LONGEST), _Shelf(tokens * 3 / 4)
+def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> RunData:
+    """Read an output. Keep the samples of `rows`, and about `tokens` tokens of failed, long and random samples."""
+    run = RunData(path, read_about(path))
+    failed, longest = _Selection(tokens / 8, SHOWN_ERRORS), _Selection(tokens / 8, SHOWN_LONGEST)
+    random = _Selection(tokens * 3 / 4)
     prompt = b""
-    firsts: dict[tuple[int, int], int] = {}  # for each prompt, the stint that computed the most of it
+    first_prefills: dict[tuple[int, int], RunEvent] = {}  # for each prompt, the event that computed the most of it
     for index, (_, grouped) in enumerate(itertools.groupby(read_records(path), lambda r: (r.row, r.sample))):
         records = list(grouped)
-        run.samples.append(facts := _facts(records, path))
+        run.samples.append(stats := _sample_stats(records, path))
         for record in records:
-            _add_stints(run.stints, record, index, firsts)
-            record.images, record.routed_experts, record.messages = [], None, None
-        size = SAMPLE_TOKENS + sum(len(r.prompt_ids + r.response_ids) // 4 + len(r.metadata) // 2 for r in records)
+            run.events += _run_events(record, index, first_prefills)
+            record.images, record.routed_experts, record.messages = [], None, None  # large, and not shown
+        size = OVERHEAD_TOKENS + sum(len(r.prompt_ids + r.response_ids) // 4 + len(r.metadata) // 2 for r in records)
         shared = len(prompt) // 4 if prompt == records[0].prompt_ids else 0  # the page holds a group's prompt once
-        drawn.offer(mix(facts.row), index, size - shared, records)
+        random.add(mix(stats.row), index, size - shared, records)
         prompt = records[0].prompt_ids
-        longest.offer(-facts.length, index, size, records)
-        if facts.error:
-            failed.offer(mix(facts.row), index, size, records)
-        if facts.row in rows:
+        longest.add(-stats.length, index, size, records)
+        if stats.error:
+            failed.add(mix(stats.row), index, size, records)
+        if stats.row in rows:
             run.kept[index] = records
-    for index in firsts.values():
-        run.stints[index] = run.stints[index]._replace(repeated=0)
-    run.kept |= {-index: records for shelf in (failed, longest, drawn) for _, index, _, records in shelf.heap}
+    for event in first_prefills.values():
+        event.repeated = 0  # each prompt has to be computed once
+    run.kept |= {-index: records for chosen in (failed, longest, random) for _, index, _, records in chosen.heap}
     return run
 
 
-def _facts(records: list[Record], path: Path) -> Facts:
+def _sample_stats(records: list[Record], path: Path) -> SampleStats:
     first, events = records[0], [event for record in records for event in record.events]
     if any(not len(r.response_ids) == len(r.logprobs) == len(r.versions) == 4 * len(r.response_mask) for r in records):
         raise InputError(f"{path} is damaged: the token columns of row {first.row} differ in length")
     versions = np.concatenate([record.array("versions") for record in records])
     sampled = versions[versions >= 0]
-    span = (int(sampled.min()), int(sampled.max())) if len(sampled) else (-1, -1)
-    times = min((event.queued for event in events), default=None), max((event.end for event in events), default=None)
-    outcome = first.reward, first.finish_reason, first.error
-    return Facts(first.row, first.sample, len(sampled), sum(r.turns for r in records), *outcome, *span, *times)
+    return SampleStats(
+        row=first.row,
+        sample=first.sample,
+        length=len(sampled),
+        turns=sum(record.turns for record in records),
+        reward=first.reward,
+        finish=first.finish_reason,
+        error=first.error,
+        oldest_version=int(sampled.min()) if len(sampled) else -1,
+        newest_version=int(sampled.max(initial=-1)),
+        start=min((event.queued for event in events), default=None),
+        end=max((event.end for event in events), default=None),
+    )
 
 
-def _add_stints(stints: list[Stint], record: Record, sample: int, firsts: dict[tuple[int, int], int]) -> None:
-    known = None  # of this segment's context, what has been computed
-    for e in record.events:
-        repeated = 0
-        if e.kind != "tool" and e.cached_tokens is not None:
-            repeated = max(min(e.prompt_tokens if known is None else known, e.prompt_tokens) - e.cached_tokens, 0)
+def _run_events(record: Record, sample: int, first_prefills: dict[tuple[int, int], RunEvent]) -> list[RunEvent]:
+    events = [RunEvent(**msgspec.structs.asdict(event), sample=sample) for event in record.events]
+    computed = math.inf  # the tokens of this context that were computed before; at first, a sibling may have done all
+    for event in events:
+        event.queued, event.end = min(event.queued, event.start), max(event.start, event.end)
+        if event.kind == "tool":
+            continue
+        if event.cached_tokens is not None:
+            event.repeated = max(int(min(computed, event.prompt_tokens)) - event.cached_tokens, 0)
+        if event.cached_tokens is not None and computed == math.inf:
             key = zlib.crc32(record.prompt_ids), len(record.prompt_ids)
-            if known is None and (key not in firsts or stints[firsts[key]].repeated < repeated):
-                firsts[key] = len(stints)
-        if e.kind != "tool" and (e.tokens or e.outcome == "length"):
-            known = e.prompt_tokens + max(e.tokens - 1, 0)
-        times = min(e.queued, e.start), e.start, max(e.start, e.end)
-        stints.append(
-            Stint(e.kind, e.replica, *times, e.prompt_tokens, e.tokens, e.cached_tokens, e.outcome, sample, repeated)
-        )
+            first_prefills[key] = max(first_prefills.get(key, event), event, key=lambda each: each.repeated)
+        if event.tokens or event.outcome == "length":
+            computed = event.prompt_tokens + max(event.tokens - 1, 0)
+    return events

@@ -1,4 +1,4 @@
-"""The viewer's data: a line for every sample, and the tokens of those that were kept."""
+"""The data of the page's sample viewer: a table of all samples, and the tokens of those that were kept."""
 
 import functools
 import itertools
@@ -7,26 +7,27 @@ from typing import Any
 import numpy as np
 
 from rollyard.chat import Chat
-from rollyard.report.run import Run
+from rollyard.report.run import RunData
 from rollyard.store.records import Record
 
-LONGEST_CHARACTER = 8  # tokens; a run that is still not whole after these is shown as it is
+MAX_CHARACTER_TOKENS = 8  # tokens that still form no whole character after this many are shown as they are
 SHOWN_CHARS = 4000
 
 
-class Speller:
-    """Gives each token the number of its text. A character of several tokens is the text of the first."""
+class _TokenTexts:
+    """A table of the distinct texts of tokens. A character that spans several tokens is the text of the first."""
 
     def __init__(self, chat: Chat | None) -> None:
-        self._chat, self.pieces = chat, dict[str, int]()
+        self._chat = chat
+        self.pieces: dict[str, int] = {}
         self._anchor = chat.encode("0").tolist() if chat else []  # alone, a word would lose its leading space
-        self._text = functools.cache(self._decode)
+        self._cached_decode = functools.cache(self._decode)
 
-    def spell(self, tokens: list[int]) -> list[int]:
-        texts = [self._text((token,)) for token in tokens]
-        for at in [at for at, text in enumerate(texts) if text.endswith("\ufffd")]:
-            for end in range(at + 2, min(at + LONGEST_CHARACTER, len(tokens)) + 1) if texts[at] else ():
-                if "\ufffd" not in (text := self._text(tuple(tokens[at:end]))):
+    def indices(self, tokens: list[int]) -> list[int]:
+        texts = [self._cached_decode((token,)) for token in tokens]
+        for at in (at for at, text in enumerate(texts) if text.endswith("\ufffd")):
+            for end in range(at + 2, min(at + MAX_CHARACTER_TOKENS, len(tokens)) + 1):
+                if "\ufffd" not in (text := self._cached_decode(tuple(tokens[at:end]))):
                     texts[at:end] = [text, *[""] * (end - at - 1)]
                     break
         return [self.pieces.setdefault(text, len(self.pieces)) for text in texts]
@@ -40,23 +41,24 @@ class Speller:
             return f"[{tokens[0]}]"
 
 
-def trajectories(run: Run, chat: Chat | None) -> dict[str, Any]:
-    speller, words, prompts = Speller(chat), dict[str, int](), dict[bytes, int]()
-    columns: dict[str, list[Any]] = {
-        name: [] for name in ("row", "sample", "length", "turns", "reward", "finish", "error")
-    }
-    for facts in run.samples:
-        error = facts.error and facts.error.removeprefix(f"row {facts.row}: ")[:400]
-        texts = (None if text is None else words.setdefault(text, len(words)) for text in (facts.finish, error))
-        reward = None if facts.reward is None else float(f"{facts.reward:.5g}")
-        for column, value in zip(columns.values(), (*facts[:4], reward, *texts), strict=True):
-            column.append(value)
+def trajectories(run: RunData, chat: Chat | None) -> dict[str, Any]:
+    token_texts = _TokenTexts(chat)
+    strings: dict[str, int] = {}  # each finish reason, error and prompt is stored once, and named by its index
+    prompts: dict[bytes, int] = {}
+
+    def intern(text: str | None) -> int | None:
+        return None if text is None else strings.setdefault(text, len(strings))
+
+    table = {name: [getattr(sample, name) for sample in run.samples] for name in ("row", "sample", "length", "turns")}
+    table["reward"] = [None if sample.reward is None else float(f"{sample.reward:.5g}") for sample in run.samples]
+    table["finish"] = [intern(sample.finish) for sample in run.samples]
+    table["error"] = [intern(s.error and s.error.removeprefix(f"row {s.row}: ")[:400]) for s in run.samples]
 
     def segment(record: Record) -> dict[str, Any]:
         versions = itertools.groupby(record.array("versions").tolist())
         return {
             "prompt": prompts.setdefault(record.prompt_ids, len(prompts)),
-            "tokens": speller.spell(record.array("response_ids").tolist()),
+            "tokens": token_texts.indices(record.array("response_ids").tolist()),
             "logprobs": np.round(np.clip(np.nan_to_num(record.array("logprobs")), -999, 0) * -100).astype(int).tolist(),
             "versions": [[version, len(list(same))] for version, same in versions],
             "text": None if chat else (record.text or "")[:SHOWN_CHARS],
@@ -70,5 +72,6 @@ def trajectories(run: Run, chat: Chat | None) -> dict[str, Any]:
         }
         for index, records in sorted(run.kept.items())
     }
-    spelled = [speller.spell(np.frombuffer(ids, "<i4").tolist()) for ids in prompts]
-    return {"index": columns, "words": list(words), "kept": kept, "prompts": spelled, "pieces": list(speller.pieces)}
+    decoded = [token_texts.indices(np.frombuffer(ids, "<i4").tolist()) for ids in prompts]
+    pieces = list(token_texts.pieces)
+    return {"table": table, "strings": list(strings), "kept": kept, "prompts": decoded, "pieces": pieces}

@@ -1,4 +1,4 @@
-// Making elements, and spelling numbers. A string only ever becomes a text node.
+// Helpers that build elements and format numbers. A string only ever becomes a text node, never markup.
 "use strict";
 
 function fill(node, attributes, children) {
@@ -11,7 +11,7 @@ function fill(node, attributes, children) {
 }
 
 const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
-const shape = (tag, attributes = {}, ...children) =>
+const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 async function unpack(id) {
@@ -22,8 +22,8 @@ async function unpack(id) {
 }
 
 const count = (value) => Math.round(value).toLocaleString("en");
-const brief = (value) => (Math.abs(value) >= 100 ? count(value) : String(Number(value.toPrecision(3))));
+const rounded = (value) => (Math.abs(value) >= 100 ? count(value) : String(Number(value.toPrecision(3))));
 const percent = (value) => `${(100 * value).toFixed(value > 5e-4 && value < 0.1 ? 1 : 0)}%`;
-const seconds = (value) => `${brief(value)} s`;
+const seconds = (value) => `${rounded(value)} s`;
 const legend = (items) =>
   el("p", { class: "legend" }, items.map(([kind, label]) => el("span", {}, el("i", { class: kind }), label)));

@@ -1,8 +1,10 @@
 """Prometheus, the dashboard, `Batch.metrics`, and a stream's batch in a report."""
 
+import asyncio
 import json
 import re
 import socket
+import threading
 import urllib.request
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fake import rows
 from rollyard import InputError, Sampling, Yard
-from rollyard.report.digest import digest
+from rollyard.report.overview import overview
 from rollyard.report.run import read_run
 from trainable import wait_until
 
@@ -22,13 +24,9 @@ def free_port():
 
 
 def scrape(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        return (
-            urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            .open(f"http://127.0.0.1:{port}/metrics")
-            .read()
-            .decode()
-        )
+        return opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
     except OSError:
         return ""
 
@@ -55,24 +53,28 @@ def test_a_stream_has_live_metrics_flat_figures_and_a_report_for_each_step(train
     names = ("generated_tokens_total", "samples_total", "reward_sum", "weights_version", "replicas")
     assert [total(page, f"rollyard_{name}") for name in names] == [24 * 20, 24, 12, 3, 2] and not scrape(port)
     dashboard = json.loads((Path(__file__).parents[2] / "deploy" / "grafana.json").read_text())
-    assert set(re.findall(r"rollyard_\w+", str(dashboard))) <= set(re.findall(r"# TYPE (\w+)", page))
+    assert set() < set(re.findall(r"rollyard_\w+", str(dashboard))) <= set(re.findall(r"# TYPE (\w+)", page))
     assert all(type(value) is float for value in figures.values())
     oldest = min(int(sample.segments[0].versions.min()) for sample in batch)
     expected = {"samples": 8, "version": 2, "length/max": 20, "no_signal_rate": 1, "staleness/max": 2 - oldest}
     assert {name: figures[f"rollout/{name}"] for name in expected} == expected
-    saved = digest(read_run(tmp_path / "step.parquet", 1000))["figures"]
-    assert (saved["samples"], saved["stale"], saved["reward"]) == (8, 2 - oldest, figures["rollout/reward/mean"])
-
-
-def test_a_batch_of_failures_has_no_made_up_figures(fake):
-    with Yard([fake(script=lambda _: 400).url]) as yard:
-        figures = yard.generate(rows(2), reward=lambda: 1).metrics
-    assert figures["rollout/error_rate"] == 1 and not any("reward" in name or "length" in name for name in figures)
+    saved = overview(read_run(tmp_path / "step.parquet", 1000))["figures"]
+    assert (saved["samples"], saved["staleness"], saved["reward"]) == (8, 2 - oldest, figures["rollout/reward/mean"])
 
 
 def test_run_serves_metrics_while_it_runs(fake, cli, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt_token_ids": [11, 12]}\n')
-    replica, port = fake(step_s=0.1, length=20), free_port()
+    scraped = threading.Event()
+
+    async def hold_until_scraped(call):
+        while call.sent and not scraped.is_set():  # the first token lets the scheduler start the siblings
+            await asyncio.sleep(0.005)
+
+    replica, port = fake(before=hold_until_scraped), free_port()
     process = cli.start("run", "in.jsonl", "-n", 3, "--engine", replica.url, "--out", "o.jsonl", "--metrics", port)
-    wait_until(lambda: total(scrape(port), "rollyard_running_requests") == 3)
-    assert process.wait() == 0
+    try:
+        wait_until(lambda: total(scrape(port), "rollyard_running_requests") == 3, limit_s=120)
+    finally:
+        scraped.set()
+        output = process.communicate()
+    assert process.returncode == 0, output

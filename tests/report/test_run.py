@@ -1,0 +1,23 @@
+from pathlib import Path
+
+from rollyard.report.run import read_run
+from runs import sample, write
+
+
+def test_a_large_run_keeps_its_failures_its_longest_and_the_rows_asked_for(tmp_path):
+    samples = [
+        sample(row, 0, [], error="lost" if row == 7 else None, response=[13] * (93 if row == 9 else 3))
+        for row in range(500)
+    ]
+    run = read_run(write(tmp_path / "o.parquet", samples), 4000, {400})
+    assert len(run.samples) == 500 and {7, 9, 400} < set(run.kept) and len(run.kept) < 40
+
+
+def test_earlier_formats_are_read_and_bad_input_is_named(cli, tmp_path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    assert "wrote p.html" in cli(
+        "report", fixtures / "output-1.jsonl", fixtures / "output-1.parquet", "--out", "p.html"
+    )
+    (tmp_path / "other.jsonl").write_text('{"a": 1}\n')
+    assert "other.jsonl is not an output" in cli("report", "other.jsonl", status=2)
+    assert "ends in .html" in cli("report", "other.jsonl", "--out", "other.jsonl", status=2)
