@@ -5,6 +5,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from rollyard.errors import InputError
 from rollyard.types import Prompt
 
 FIRST_WAIT_S = 0.25
@@ -33,10 +34,15 @@ class Feed:
                         self._lock.wait()
                 if self._closed:
                     return
-            self._ended = True
         except Exception as error:
-            self._error, self._ended = error, True
-        self._wake()
+            self._error = error
+        except BaseException as error:
+            # `sys.exit` reaches a caller who reads in its own thread as it is. On the event loop it would end the loop.
+            self._error = InputError(f"the prompts' iterator raised {error!r}: let it return instead")
+            raise
+        finally:
+            self._ended = True
+            self._wake()
 
     async def take(self) -> list[Prompt]:
         """Wait for prompts, and return all that are ready. The list is empty only at the end of the input."""
