@@ -126,3 +126,10 @@ def test_a_template_from_a_file_replaces_the_models(prepare, model, tokenizer, t
 def test_text_without_a_tokenizer_names_the_flag():
     with pytest.raises(InputError, match="--model"):
         list(Preparer(Layout(), Sampling(), 1).prompts(read_rows(["text"], Layout())))
+
+
+def test_a_refused_row_keeps_its_metadata_and_not_its_token_ids():
+    row = {"prompt_token_ids": [5, 6, 7], "extra_info": {"id": 1}}
+    (prompt,) = Preparer(Layout(), Sampling(), 1, context_tokens=3).prompts(read_rows([row], Layout()))
+    assert "too long" in prompt.error
+    assert (prompt.token_ids.tolist(), prompt.metadata) == ([], {"extra_info": {"id": 1}})

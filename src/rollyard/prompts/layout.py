@@ -16,6 +16,7 @@ TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 # Each in order of preference.
 PROMPT_COLUMNS = ("prompt_token_ids", "body", "messages", "prompt", "input", "question", "problem", "text")
 SAMPLING_COLUMNS = ("sampling", "sampling_params")
+QUESTION_COLUMNS = ("question", "problem")  # something to ask, where a `prompt` is something to continue
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

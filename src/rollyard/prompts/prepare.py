@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rollyard.chat.chat import Chat, Encoded
 from rollyard.errors import InputError
-from rollyard.prompts.layout import Layout, Row, Unusable
-from rollyard.prompts.shapes import RowFields, extract_fields, normalise_columns
-from rollyard.types import Prompt, Sampling
+from rollyard.prompts.layout import QUESTION_COLUMNS, Layout, Row, Unusable
+from rollyard.prompts.shapes import find_prompt_column, normalise_columns, parse_row, sampling_overrides
+from rollyard.types import NO_TOKENS, Prompt, Sampling
 
 TRIAL_ROWS = 100
 MAX_N = 65_536
@@ -57,43 +57,44 @@ class Preparer:
 
     def _prompt(self, position: int, row: Row) -> tuple[Prompt, bool]:
         """Return the row's prompt, and whether the row is `Unusable`."""
-        prompt = Prompt(position, self.sampling, self.n)
+        prompt = Prompt(row=position, sampling=self.sampling, n=self.n)
         try:
             if isinstance(row.value, InputError):
                 raise row.value
             cells = normalise_columns(row.value, self.layout)
             # A row that fails keeps what tells it from the others, such as its `custom_id`.
             prompt.metadata = {k: v for k, v in cells.items() if isinstance(v, str | int) and len(str(v)) <= 256}
-            self._fill(prompt, extract_fields(cells, self.layout, _folder(row.source)))
+            column = find_prompt_column(cells, self.layout)
+            overrides = sampling_overrides(cells, column)
+            prompt = parse_row(prompt, cells, column, self.layout, _folder(row.source))
+            prompt.n = check_n(overrides.pop("n", self.n))
+            prompt.sampling = self.sampling.replace(**overrides)
+            if self.check:
+                self.check(prompt)
+            if self.tokenize:
+                self._tokenize(prompt, is_question=column in QUESTION_COLUMNS)
         except InputError as error:
+            prompt.token_ids = NO_TOKENS.copy()  # the output must not hold ids that were refused
             location = [row.source, f"row {position}" + (f" (line {row.line})" if row.line else "")]
             prompt.error = f"{', '.join(filter(None, location))}: {error}"
             return prompt, isinstance(error, Unusable)
         return prompt, False
 
-    def _fill(self, prompt: Prompt, fields: RowFields) -> None:
-        prompt.metadata, prompt.answer, prompt.data_source = fields.metadata, fields.answer, fields.data_source
-        prompt.text, prompt.messages, prompt.tools = fields.text, fields.messages, fields.tools
-        prompt.n = check_n(fields.sampling.pop("n", self.n))
-        prompt.sampling = self.sampling.replace(**fields.sampling)
-        if self.check:
-            self.check(prompt)
-        if not self.tokenize:
-            return
-        tokens, images = self._encode(prompt, fields) if fields.token_ids is None else Encoded(fields.token_ids)
+    def _tokenize(self, prompt: Prompt, is_question: bool) -> None:
+        tokens, images = Encoded(prompt.token_ids) if len(prompt.token_ids) else self._encode(prompt, is_question)
         if not len(tokens):
             raise InputError("its prompt has no tokens")
         if (limit := self.context_tokens) and len(tokens) >= limit:
             raise InputError(f"its prompt, of {len(tokens)} tokens, is too long for the context of {limit} tokens")
         prompt.token_ids, prompt.images = tokens, images
 
-    def _encode(self, prompt: Prompt, fields: RowFields) -> Encoded:
+    def _encode(self, prompt: Prompt, is_question: bool) -> Encoded:
         chat, limit = self.chat, self.context_tokens
         if chat is None:
             raise Unusable("it is text, which needs a tokenizer: pass --model, or give the column prompt_token_ids")
-        needs_tool_prompt = prompt.offered and prompt.tools and prompt.text and self.layout.chat is None
-        if (fields.is_question or needs_tool_prompt) and chat.has_template:
-            prompt.text, prompt.messages = None, [{"role": "user", "content": fields.text}]
+        prefers_chat = is_question or (prompt.offered and prompt.tools)
+        if prefers_chat and prompt.text and self.layout.chat is None and chat.has_template:
+            prompt.text, prompt.messages = None, [{"role": "user", "content": prompt.text}]
         if prompt.messages and not chat.has_template:
             raise Unusable(f"it is a chat, and {chat.name} has no chat template: pass --chat-template FILE")
         text = prompt.text or ""
