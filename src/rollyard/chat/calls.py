@@ -38,8 +38,7 @@ class Parser:
         """Return the text without its well-formed calls, and all calls. A call inside the thinking is ignored."""
         thinks = self.opens_thinking or text.lstrip().startswith("<think>")
         start = text.index("</think>") + len("</think>") if thinks and "</think>" in text else 0
-        finders = _FINDERS.values() if self.format == "auto" else [_FINDERS.get(self.format, _find_tag)]
-        for find in finders:
+        for find in _FINDERS[self.format]:
             calls: list[ToolCall] = []
             kept, done = [], 0
             for begin, end, call in find(self, text, start):
@@ -145,9 +144,8 @@ def _read_function(parser: Parser, text: str, opened: re.Match[str]) -> tuple[To
     if not closed:
         return _make_call(name, ValueError("it is not closed with </function>")), at
     schemas = parser.parameters.get(name, {})
-    return _make_call(
-        name, {k.strip(): _typed_value(v, schemas.get(k.strip())) for k, v in _PARAMETER.findall(body)}
-    ), end
+    arguments = {key.strip(): _typed_value(value, schemas.get(key.strip())) for key, value in _PARAMETER.findall(body)}
+    return _make_call(name, arguments), end
 
 
 def _typed_value(text: str, schema: Any) -> Any:
@@ -179,7 +177,7 @@ def _find_mistral(parser: Parser, text: str, at: int) -> _Matches:
             yield from ((begin, at, _call_from_object(item)) for item in items)
 
 
-def _find_llama_body(parser: Parser, text: str, at: int) -> _Matches:
+def _find_llama(parser: Parser, text: str, at: int) -> _Matches:
     """Find JSON objects or Python calls, after <|python_tag|> or as the whole turn."""
     tag = text.find("<|python_tag|>", at)
     begin = tag if tag >= 0 else at
@@ -205,18 +203,13 @@ def _read_pythonic(parser: Parser, text: str, tagged: bool) -> list[ToolCall]:
         nodes: list[Any] = body.elts if isinstance(body, ast.List) else [body]
         if any(node.args for node in nodes):
             raise ValueError
-        return [
-            _make_call(
-                ast.unparse(n.func).removesuffix(".call"), {k.arg: ast.literal_eval(k.value) for k in n.keywords}
-            )
-            for n in nodes
-        ]
+        calls = []
+        for node in nodes:
+            arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}
+            calls.append(_make_call(ast.unparse(node.func).removesuffix(".call"), arguments))
+        return calls
     except (ValueError, TypeError, AttributeError, SyntaxError, RecursionError, MemoryError):
         return [ToolCall("", {}, error="it must be JSON, or a call whose arguments are named literals")]
-
-
-def _find_llama(parser: Parser, text: str, at: int) -> _Matches:
-    yield from list(_find_functions(parser, text, at)) or _find_llama_body(parser, text, at)
 
 
 def _find_tag(parser: Parser, text: str, at: int) -> _Matches:
@@ -231,13 +224,12 @@ def _find_tag(parser: Parser, text: str, at: int) -> _Matches:
             yield begin, end, ToolCall(tag.tool, {tag.parameter: text[begin + len(name) + 2 : end].strip()})
 
 
-def _find_qwen3_xml(parser: Parser, text: str, at: int) -> _Matches:
-    yield from list(_find_hermes(parser, text, at)) or _find_functions(parser, text, at)
-
-
-_FINDERS: dict[str, Callable[[Parser, str, int], _Matches]] = {
-    "hermes": _find_hermes,
-    "mistral": _find_mistral,
-    "llama": _find_llama,
-    "qwen3_xml": _find_qwen3_xml,
+# The syntaxes of each format, in the order in which they are tried.
+_FINDERS: dict[Format, list[Callable[[Parser, str, int], _Matches]]] = {
+    "auto": [_find_hermes, _find_mistral, _find_functions, _find_llama],
+    "hermes": [_find_hermes],
+    "qwen3_xml": [_find_hermes, _find_functions],
+    "llama": [_find_functions, _find_llama],
+    "mistral": [_find_mistral],
+    "tags": [_find_tag],
 }

@@ -9,9 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from rollyard.chat.messages import images_in, map_text
 from rollyard.chat.template import Template, read_template
-from rollyard.chat.tokenizer import Escaper, Tokenizer, load_tokenizer
+from rollyard.chat.tokenizer import TOKEN_BREAK, Escaper, load_tokenizer
 from rollyard.chat.vision import Vision, load_processor
 from rollyard.errors import InputError
 from rollyard.types import Image, Message, Schema, Tokens, ToolCall
@@ -22,29 +24,66 @@ class Encoded(NamedTuple):
     images: tuple[Image, ...] = ()  # their positions are relative to these tokens
 
 
-class Chat(Tokenizer):
-    """A tokenizer with its model's chat template. The image processor is loaded when the first image needs it."""
+class Chat:
+    """A model's tokenizer and chat template. It is never given sampled text to encode again."""
 
     def __init__(
         self, model: str, template_file: str | PathLike[str] | None = None, trust_remote_code: bool = False
     ) -> None:
-        self.name, self._trust_remote_code = model, trust_remote_code
+        self.name, self.trust_remote_code = model, trust_remote_code
         source = read_template(Path(template_file)) if template_file else None
         tokenizer = load_tokenizer(model, trust_remote_code)
         tokenizer.chat_template = source or tokenizer.chat_template
         if not tokenizer.chat_template and tokenizer.init_kwargs.get("processor_class"):
             with contextlib.suppress(InputError):  # a vision model may keep it with its processor
                 tokenizer.chat_template = load_processor(model, trust_remote_code).chat_template
-        super().__init__(tokenizer)
-        self.template = Template(tokenizer, self.special_texts)
-
-    @property
-    def has_template(self) -> bool:
-        return bool(self.template.source)
+        tokenizer.model_max_length = 1 << 60  # each row is checked against the engines' limit instead
+        self._tokenizer = tokenizer
+        self.pad_token_id = int(tokenizer.pad_token_id or 0)
+        added = tokenizer.added_tokens_decoder
+        self._added: dict[int, str] = {id: token.content for id, token in added.items()}
+        self.special = frozenset(id for id, token in added.items() if token.special) | set(tokenizer.all_special_ids)
+        special_texts = frozenset(self._added[id] for id in self.special if id in self._added)
+        self.template = Template(tokenizer, special_texts)
+        self.has_template = bool(self.template.source)
+        self._user_escaper = Escaper(special_texts)
+        # A tool's result must not hold the other added tokens that the template uses either, like Qwen's <think>.
+        markers = {token for token in self._added.values() if token.strip() and token in self.template.source}
+        self.tool_guard = Escaper(special_texts | markers)
 
     @cached_property
     def vision(self) -> Vision:
-        return Vision(load_processor(self.name, self._trust_remote_code), self.template, self)
+        """The model's image processor, which is loaded when the first image needs it."""
+        return Vision(load_processor(self.name, self.trust_remote_code), self.template, self.encode)
+
+    def encode(self, text: str, as_start: bool = False) -> Tokens:
+        """Encode text. `as_start` adds the special tokens of a raw prompt, unless the text starts with BOS already."""
+        bos = self._tokenizer.bos_token
+        special = as_start and not (bos and text.startswith(bos))
+        return np.array(self._tokenizer.encode(text, add_special_tokens=special), dtype=np.int32)
+
+    def encode_after(self, last_token: int, text: str) -> Tokens:
+        """Encode text that follows a token, without the space that some tokenizers put at the start of a text."""
+        for anchor in filter(None, (self._added.get(last_token), "\n", "0", "\u00a7")):
+            head, whole = self.encode(anchor), self.encode(anchor + text)
+            if np.array_equal(whole[: len(head)], head):
+                return whole[len(head) :]
+        return self.encode(text)
+
+    def encode_seamed(self, text: str, last_token: int | None = None) -> Tokens:
+        """Encode text that an `Escaper` may have changed, one piece at a time between its token breaks."""
+        first, *others = text.split(TOKEN_BREAK)
+        head = self.encode(first) if last_token is None else self.encode_after(last_token, first)
+        return np.concatenate([head, *(self.encode_after(-1, piece) for piece in others)])
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        text = self._tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        return str(text)
+
+    def surely_longer(self, text: str, tokens: int) -> bool:
+        """Return whether the start of the text already exceeds `tokens`, so that a huge text is never tokenized."""
+        head_chars = 16 * tokens + 4096
+        return len(text) > 2 * head_chars and len(self.encode(text[:head_chars])) > tokens + 64
 
     def fingerprint(self) -> str:
         identity = [sorted(self._tokenizer.get_vocab().items()), self._tokenizer.chat_template]
@@ -60,7 +99,7 @@ class Chat(Tokenizer):
     ) -> Encoded:
         """Encode what the template puts between a model's turn, which ended in `last_token`, and its next turn."""
         messages = list(map(self.guarded, messages))
-        text = self.template.after_turn(self.added.get(last_token), calls, messages, tools)
+        text = self.template.after_turn(self._added.get(last_token), calls, messages, tools)
         return self.with_images(self.encode_seamed(text, last_token), messages)
 
     def guarded(self, message: Message) -> Message:
@@ -71,16 +110,6 @@ class Chat(Tokenizer):
         named = {key: escape(message[key]) for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
         return message | named | {"content": map_text(message["content"], escape)}
 
-    @cached_property
-    def tool_guard(self) -> Escaper:
-        """The escaper for tool results. It also covers added tokens that the template uses, like Qwen's <think>."""
-        markers = {token for token in self.added.values() if token.strip() and token in self.template.source}
-        return Escaper(self.special_texts | markers)
-
-    @cached_property
-    def _user_escaper(self) -> Escaper:
-        return Escaper(self.special_texts)
-
 
 _load_chat = cache(Chat)
 
@@ -90,7 +119,7 @@ class _LazyChat:
 
     def __init__(self, chat: Chat) -> None:
         self.pad_token_id = chat.pad_token_id
-        self._model, self._trust_remote_code = chat.name, chat._trust_remote_code
+        self._model, self._trust_remote_code = chat.name, chat.trust_remote_code
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # pickle looks these up before the fields exist

@@ -35,6 +35,9 @@ class Template:
         self._tokenizer, self._special = tokenizer, special
         given = tokenizer.chat_template or ""
         self.source = "".join(given.values()) if isinstance(given, dict) else str(given)
+        self._needs_parts = False  # the templates of some vision models take content only as a list of parts
+        if _TURN not in self._try_render([_USER | {"content": _TURN}]):
+            self._needs_parts = _TURN in self._try_render([_USER | {"content": as_parts(_TURN)}])
 
     def render(self, messages: list[Message], tools: list[Schema] | None = None, announce: bool = False) -> str:
         """Render the prompt for the model's next turn, or for continuing the last message if that is the model's.
@@ -90,15 +93,12 @@ class Template:
 
     def _apply(self, messages: list[Message], tools: list[Schema] | None) -> str:
         continues = messages[-1]["role"] == "assistant"
-        return str(
-            self._tokenizer.apply_chat_template(
-                [m | {"content": as_parts(m["content"])} for m in messages] if self._needs_parts else messages,
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
-            )
+        if self._needs_parts:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        text: str = self._tokenizer.apply_chat_template(
+            messages, tools=tools, tokenize=False, add_generation_prompt=not continues, continue_final_message=continues
         )
+        return text
 
     def _try_render(self, messages: list[Message], tools: list[Schema] | None = None) -> str:
         try:
@@ -146,19 +146,6 @@ class Template:
     @cached_property
     def _renders_tools(self) -> bool:
         return _CALL.name in self._try_render([_USER], [_SCHEMA])
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Whether content must be a list of parts, as in the templates of some vision models."""
-
-        def renders(content: Any) -> bool:
-            try:
-                chat = [{"role": "user", "content": content}]
-                return _TURN in self._tokenizer.apply_chat_template(chat, tokenize=False)
-            except Exception:
-                return False
-
-        return not renders(_TURN) and renders(as_parts(_TURN))
 
 
 def _result_as_text(content: Content) -> Content:

@@ -1,7 +1,7 @@
 """A model's image processor: how many tokens an image takes, and the tensors that its forward pass needs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from rollyard.chat.images import from_png
 from rollyard.chat.messages import image_content
 from rollyard.chat.template import Template
-from rollyard.chat.tokenizer import Tokenizer
 from rollyard.errors import InputError, describe, require
 from rollyard.seeds import digest
 from rollyard.types import Image, Tokens
@@ -43,18 +42,16 @@ def model_inputs(processor: Any, input_ids: Any, images: Sequence[Sequence[bytes
 class Vision:
     """The image side of a `Chat`. It expands the placeholder that a template writes into the image's tokens."""
 
-    def __init__(self, processor: Any, template: Template, tokenizer: Tokenizer) -> None:
+    def __init__(self, processor: Any, template: Template, encode: Callable[[str], Tokens]) -> None:
         self.processor = processor
         text = template.render([{"role": "user", "content": image_content(None)}])
         names = [str(getattr(processor, name, "")) for name in ("image_token", "boi_token")]
         self._placeholder = next((name for name in names if name and name in text), "")
-        if not self._placeholder or len(ids := tokenizer.encode(self._placeholder)) != 1:
+        if not self._placeholder or len(ids := encode(self._placeholder)) != 1:
             raise InputError("it has an image, and the chat template writes no token for one")
         self._placeholder_id = int(ids[0])
-        self._image_token_ids = [
-            self._placeholder_id,
-            getattr(processor, "image_token_id", None) or self._placeholder_id,
-        ]
+        image_token_id = getattr(processor, "image_token_id", None) or self._placeholder_id
+        self._image_token_ids = [self._placeholder_id, image_token_id]
         self._cached_tokens = functools.lru_cache(4096)(self._tokens_for_size)
 
     def has_stray(self, *texts: Tokens) -> bool:
