@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollyard import Sample, Segment
-from rollyard.store.columns import SCHEMA, to_table
+from rollyard.store.output import SCHEMA, to_table
 from rollyard.store.records import flatten
 
 SAMPLES, TOKENS, LAYERS, TOP_K = 8, 1000, 48, 8  # the layers and experts of Qwen3-30B-A3B

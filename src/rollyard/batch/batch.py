@@ -1,21 +1,25 @@
 """`Batch`, which `generate` returns and a stream yields."""
 
 import dataclasses
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from rollyard.batch.metrics import batch_metrics
-from rollyard.batch.tensors import to_tensors
-from rollyard.batch.verl import to_verl
+from rollyard.batch.tensors import to_tensors, to_verl
 from rollyard.chat.chat import Chat, lazy_chat
 from rollyard.errors import InputError, require
 from rollyard.process.limits import check_positive
+from rollyard.store import output
 from rollyard.store.records import flatten
+from rollyard.store.version import __version__
 from rollyard.types import Group, Sample
 
 if TYPE_CHECKING:
-    import pyarrow as pa
     import torch
 
 
@@ -69,11 +73,9 @@ class Batch:
         whole = dataclasses.replace(self, _chat=lazy_chat(self._chat))
         return [ray.put(whole.share(index, shares)) for index in range(shares)]
 
-    def to_arrow(self) -> "pa.Table":
+    def to_arrow(self) -> pa.Table:
         """Return a table with the columns of an output file, and one row for each segment."""
-        from rollyard.store.columns import to_table  # pyarrow is slow to import
-
-        return to_table([record for sample in self for record in flatten(sample)])
+        return output.to_table([record for sample in self for record in flatten(sample)])
 
     def to_tensors(self, *, packed: bool = False, pad_token_id: int | None = None) -> dict[str, "torch.Tensor"]:
         """Return the inputs of a trainer's forward pass and loss, with one row for each segment. See docs/python.md."""
@@ -82,3 +84,30 @@ class Batch:
     def to_verl(self, *, prompt_length: int | None = None, response_length: int | None = None) -> dict[str, Any]:
         """Return the dict that verl's `DataProto.from_single_dict` takes. See docs/integrations.md."""
         return to_verl(self.groups, self.seed, self._chat, prompt_length, response_length)
+
+
+def save(batch: Batch, path: Path, model: str | None, history: list[dict[str, Any]]) -> None:
+    """Write the batch with its part of the pool's timeline. A row that it holds from two epochs becomes one group."""
+    output.check_suffix(path)
+    if not len(batch):
+        raise InputError(f"the batch has no sample to write to {path}")
+    events = [event for sample in batch for segment in sample.segments for event in segment.events]
+    started = min((event.queued for event in events), default=time.time())
+    ended = max((event.end for event in events), default=0)
+    initial_states = {e["replica"]: e for e in history if e["time"] < started and "state" in e}.values()
+    during = [e for e in history if started <= e["time"] <= ended or e["event"] == "costs"]
+    records = []
+    next_sample: dict[int, int] = {}  # by row
+    for group in sorted(batch.groups, key=lambda group: group.prompt.row):
+        for record in (record for sample in group.samples for record in flatten(sample)):
+            record.sample += next_sample.get(group.prompt.row, 0)
+            records.append(record)
+        next_sample[group.prompt.row] = records[-1].sample + 1
+    sampling = batch.groups[0].prompt.sampling
+    settings = {"model": model, "seed": batch.seed, "max_tokens": sampling.max_tokens, "version": batch._version}
+    header = {"rollyard": __version__, "started": started, "settings": settings, "timeline": [*initial_states, *during]}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        output.write_output(path, records, header)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from error

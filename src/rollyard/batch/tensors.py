@@ -1,4 +1,7 @@
-"""A batch as tensors. Per-token tensors are aligned with `input_ids`: a token's logprob is at that token's index."""
+"""A batch as tensors. Per-token tensors are aligned with `input_ids`: a token's logprob is at that token's index.
+
+A failed sample keeps its row, as one padding token outside the loss, because the model may refuse its real ids.
+"""
 
 import dataclasses
 from typing import Any
@@ -7,40 +10,26 @@ import numpy as np
 
 from rollyard.chat import Chat
 from rollyard.chat.vision import model_inputs
-from rollyard.errors import require
-from rollyard.types import Group, Sample
+from rollyard.errors import InputError, require
+from rollyard.types import Group, Sample, Segment
+
+_Rows = list[tuple[Sample, Segment]]
 
 
 def to_tensors(groups: list[Group], chat: Chat | None, packed: bool, pad_token_id: int | None) -> dict[str, Any]:
+    """Lay the segments out padded on the right, or packed into one row."""
     torch = require("torch", "to_tensors", "local")
     samples = [sample for group in groups for sample in group.samples]
     if chat and any(segment.images for sample in samples if not sample.error for segment in sample.segments):
         samples = [_fail_on_image_token(sample, chat) for sample in samples]
     rows = [(sample, segment) for sample in samples for segment in sample.segments]
-    # A failed sample keeps its row, as one padding token outside the loss, because the model may refuse its real ids.
-    lengths = np.array([1 if s.error else len(seg.prompt_ids) + len(seg.response_ids) for s, seg in rows], np.int64)
+    lengths = np.add(*_lengths(rows))
     width = int(lengths.max(initial=0))
     starts = np.cumsum(lengths) - lengths if packed else np.arange(len(rows)) * width
     shape = (1, int(lengths.sum())) if packed else (len(rows), width)
     pad = pad_token_id if pad_token_id is not None else chat.pad_token_id if chat else 0
-    fills = {"input_ids": pad, "attention_mask": 0, "position_ids": 0, "response_mask": 0, "versions": -1}
-    flat: dict[str, Any] = {name: np.full(shape[0] * shape[1], fill, np.int64) for name, fill in fills.items()}
-    flat["logprobs"] = np.zeros(shape[0] * shape[1], np.float32)
-    routed = next((segment.routed_experts for _, segment in rows if segment.routed_experts is not None), None)
-    if routed is not None:
-        flat["routed_experts"] = np.full((shape[0] * shape[1], *routed.shape[1:]), -1, np.int16)
-    for (sample, segment), start, end in zip(rows, starts.tolist(), (starts + lengths).tolist(), strict=True):
-        flat["attention_mask"][start:end] = 1
-        flat["position_ids"][start:end] = np.arange(end - start)
-        if sample.error:
-            continue
-        flat["input_ids"][start:end] = np.concatenate([segment.prompt_ids, segment.response_ids])
-        for name in ("response_mask", "logprobs", "versions"):
-            flat[name][start + len(segment.prompt_ids) : end] = getattr(segment, name)
-        if segment.routed_experts is not None:
-            flat["routed_experts"][start:end] = segment.routed_experts
     sample_ids = np.repeat(np.arange(len(samples)), [len(sample.segments) for sample in samples])
-    arrays = {name: values.reshape(*shape, *values.shape[1:]) for name, values in flat.items()} | {
+    arrays = _token_arrays(rows, starts, shape, pad) | {
         "rewards": np.array([sample.reward or 0 for sample, _ in rows], np.float32),
         "reward_mask": np.array([sample.reward is not None for sample, _ in rows], bool),
         "group_ids": np.repeat(np.arange(len(groups)), [len(group.samples) for group in groups])[sample_ids],
@@ -57,7 +46,82 @@ def to_tensors(groups: list[Group], chat: Chat | None, packed: bool, pad_token_i
     return tensors
 
 
+def to_verl(
+    groups: list[Group], seed: int, chat: Chat | None, prompt_length: int | None, response_length: int | None
+) -> dict[str, Any]:
+    """Lay the segments out as verl does: prompts padded on the left, and responses on the right."""
+    torch = require("torch", "to_verl", "local")
+    rows = [(sample, segment) for group in groups for sample in group.samples for segment in sample.segments]
+    prompt_lengths, response_lengths = _lengths(rows)
+    left = _padded_length("prompt", prompt_length, rows, prompt_lengths)
+    right = _padded_length("response", response_length, rows, response_lengths)
+    starts = np.arange(len(rows)) * (left + right) + left - prompt_lengths
+    aligned = _token_arrays(rows, starts, (len(rows), left + right), chat.pad_token_id if chat else 0)
+    scores = np.zeros((len(rows), right), np.float32)
+    scores[np.arange(len(rows)), np.maximum(response_lengths - 1, 0)] = [sample.reward or 0 for sample, _ in rows]
+    arrays = {
+        "prompts": aligned["input_ids"][:, :left],
+        "responses": aligned["input_ids"][:, left:],
+        "input_ids": aligned["input_ids"],
+        "attention_mask": aligned["attention_mask"],
+        "position_ids": np.maximum.accumulate(aligned["position_ids"], axis=1),  # padding repeats the last position
+        "response_mask": aligned["response_mask"][:, left:],
+        "rollout_log_probs": aligned["logprobs"][:, left:],
+        "rm_scores": scores,
+    }
+    if (experts := aligned.get("routed_experts")) is not None:
+        arrays["routed_experts"] = experts.clip(min=0, out=experts)
+    data: dict[str, Any] = {name: torch.from_numpy(np.ascontiguousarray(values)) for name, values in arrays.items()}
+    data["uid"] = np.array([_uid(seed, g, s) for g in groups for s in g.samples for _ in s.segments], object)
+    images = [() if sample.error else segment.images for sample, segment in rows]
+    if chat and any(images):
+        by_row = zip(data["input_ids"], images, strict=True)
+        inputs = [model_inputs(chat.vision.processor, row[None], [pngs]) if pngs else {} for row, pngs in by_row]
+        data["multi_modal_inputs"] = np.array(inputs, object)
+    return data
+
+
+def _lengths(rows: _Rows) -> np.ndarray:
+    """Return the lengths of the prompts, and those of the responses."""
+    pairs = [(1, 0) if sample.error else (len(seg.prompt_ids), len(seg.response_ids)) for sample, seg in rows]
+    return np.array(pairs, np.int64).reshape(-1, 2).T
+
+
+def _token_arrays(rows: _Rows, starts: np.ndarray, shape: tuple[int, int], pad: int) -> dict[str, np.ndarray]:
+    """Build the per-token arrays. `starts` has the index of each segment's first token in the flattened `shape`."""
+    fills = {"input_ids": pad, "attention_mask": 0, "position_ids": 0, "response_mask": 0, "versions": -1}
+    flat: dict[str, Any] = {name: np.full(shape[0] * shape[1], fill, np.int64) for name, fill in fills.items()}
+    flat["logprobs"] = np.zeros(shape[0] * shape[1], np.float32)
+    routed = next((segment.routed_experts for _, segment in rows if segment.routed_experts is not None), None)
+    if routed is not None:
+        flat["routed_experts"] = np.full((shape[0] * shape[1], *routed.shape[1:]), -1, np.int16)
+    for (sample, segment), start, end in zip(rows, starts, starts + np.add(*_lengths(rows)), strict=True):
+        flat["attention_mask"][start:end] = 1
+        flat["position_ids"][start:end] = np.arange(end - start)
+        if sample.error:
+            continue
+        flat["input_ids"][start:end] = np.concatenate([segment.prompt_ids, segment.response_ids])
+        for name in ("response_mask", "logprobs", "versions"):
+            flat[name][start + len(segment.prompt_ids) : end] = getattr(segment, name)
+        if segment.routed_experts is not None:
+            flat["routed_experts"][start:end] = segment.routed_experts
+    return {name: values.reshape(*shape, *values.shape[1:]) for name, values in flat.items()}
+
+
 def _fail_on_image_token(sample: Sample, chat: Chat) -> Sample:
     """Mark a sample as failed if a text-only segment has an image token, which breaks a forward pass with images."""
     texts = (ids for seg in sample.segments if not seg.images for ids in (seg.prompt_ids, seg.response_ids))
     return dataclasses.replace(sample, error="image token", reward=None) if chat.vision.has_stray(*texts) else sample
+
+
+def _padded_length(name: str, limit: int | None, rows: _Rows, lengths: np.ndarray) -> int:
+    for (sample, _), length in zip(rows, lengths, strict=True):
+        if limit is not None and length > limit:
+            raise InputError(f"row {sample.row} has a {name} of {length} tokens, and {name}_length is {limit}")
+    return limit or int(lengths.max(initial=1))
+
+
+def _uid(seed: int, group: Group, sample: Sample) -> str:
+    """verl computes a baseline over the samples that share a `uid`, so a failed sample gets one of its own."""
+    uid = f"{seed}-{group.prompt.epoch}-{sample.row}"
+    return f"{uid}-failed-{sample.sample}" if sample.error else uid

@@ -22,7 +22,6 @@ def report(
     from rollyard.report.perfetto import write_trace
     from rollyard.report.run import read_run
     from rollyard.report.split import headline, split_time
-    from rollyard.report.timeline import replica_timelines
 
     if len(outputs) > 2:
         raise InputError("a report is of one output, or of two side by side")
@@ -33,8 +32,7 @@ def report(
     options.check_writable(out, perfetto)
     for run in runs:
         try:
-            replicas = replica_timelines(run)
-            print(f"{run.path}: {headline(run, replicas, split_time(run, replicas))}")
+            print(f"{run.path}: {headline(run, split_time(run))}")
         except (LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{run.path} is damaged: its timeline cannot be read ({error!r})") from error
     try:

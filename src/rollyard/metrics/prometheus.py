@@ -2,15 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from aiohttp import web
 
 from rollyard.errors import InputError
 from rollyard.fleet.health import Health
 from rollyard.fleet.stats import FleetStats, ReplicaStats
 from rollyard.metrics.counters import Counters
-
-if TYPE_CHECKING:
-    from aiohttp import web
 
 Source = Callable[[], Awaitable[tuple[Counters, FleetStats | None]]]
 
@@ -30,8 +29,6 @@ class Exporter:
         self._runner: web.ServerRunner | None = None
 
     async def start(self, host: str, port: int) -> None:
-        from aiohttp import web
-
         self._runner = web.ServerRunner(web.Server(lambda _: page(self._source), access_log=None), shutdown_timeout=0.1)
         await self._runner.setup()
         try:
@@ -45,9 +42,8 @@ class Exporter:
             await runner.cleanup()
 
 
-async def page(source: Source) -> "web.Response":
-    from aiohttp import web
-    from prometheus_client import generate_latest
+async def page(source: Source) -> web.Response:
+    from prometheus_client import generate_latest  # most runs serve no metrics, and need not load it
 
     counters, fleet = await source()
     families = [*_sample_metrics(counters), *(_fleet_metrics(fleet) if fleet else ())]

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.report.run import RunData
+from rollyard.report.run import ReplicaTimeline, RunData, TimeGrid
 from rollyard.report.split import headline, split_time
-from rollyard.report.timeline import ReplicaTimeline, TimeGrid, replica_timelines
 
 MIN_BINS, MAX_BINS = 30, 300  # in the timeline of one replica
 TOTAL_BINS = 60_000  # in the timelines of all replicas together
@@ -19,9 +18,8 @@ BARS, ERROR_KINDS = 30, 20
 
 
 def overview(run: RunData) -> dict[str, Any]:
-    replicas = replica_timelines(run)
-    grid = TimeGrid(run, max(min(MAX_BINS, TOTAL_BINS // max(len(replicas), 1)), MIN_BINS))
-    split = split_time(run, replicas)
+    grid = TimeGrid(run, max(min(MAX_BINS, TOTAL_BINS // max(len(run.replicas), 1)), MIN_BINS))
+    split = split_time(run)
     succeeded = [sample for sample in run.samples if not sample.error]
     rewards = [sample.reward for sample in succeeded if sample.reward is not None and math.isfinite(sample.reward)]
     by_row = itertools.groupby(succeeded, lambda sample: sample.row)
@@ -30,13 +28,13 @@ def overview(run: RunData) -> dict[str, Any]:
     equal = Counter(group[0] for group in groups if len(set(group)) == 1)  # groups with no signal, by their reward
     requests = [event for event in run.events if event.kind == "request"]
     prompt_tokens = sum(request.prompt_tokens for request in requests if request.cached_tokens is not None)
-    lengths, staleness = [sample.length for sample in succeeded], _staleness(run, replicas)
+    lengths, staleness = [sample.length for sample in succeeded], _staleness(run)
     errors = [sample.error for sample in run.samples if sample.error]
     examples = {_error_kind(error): error[:400] for error in reversed(errors)}
     return {
         "name": run.path.name,
         "model": run.header.get("settings", {}).get("model"),
-        "headline": headline(run, replicas, split),
+        "headline": headline(run, split),
         "split": split._asdict(),
         "figures": {
             "seconds": grid.seconds if requests else None,
@@ -56,7 +54,7 @@ def overview(run: RunData) -> dict[str, Any]:
         "staleness": _histogram(staleness, integers=True),
         "signal": [["mixed", len(groups) - equal.total()], *([f"all {r:.3g}", n] for r, n in equal.most_common(4))],
         "errors": [[examples[kind], n] for kind, n in Counter(map(_error_kind, errors)).most_common(ERROR_KINDS)],
-        "replicas": [_replica_curves(grid, replica) for replica in replicas],
+        "replicas": [_replica_curves(grid, replica) for replica in run.replicas],
     }
 
 
@@ -68,9 +66,9 @@ def _mean(values: list[Any]) -> float | None:
     return float(np.mean(values)) if values else None
 
 
-def _staleness(run: RunData, replicas: list[ReplicaTimeline]) -> list[int]:
+def _staleness(run: RunData) -> list[int]:
     """Return how many versions each sample's oldest token was behind when its batch was delivered, or when it ended."""
-    updates = sorted((end, version) for replica in replicas for _, end, version in replica.updates)
+    updates = sorted((end, version) for replica in run.replicas for _, end, version in replica.updates)
     batch_version = run.header.get("settings", {}).get("version")
 
     def version_at(time: float | None) -> int:

@@ -6,8 +6,7 @@ from typing import IO, Any
 
 import msgspec
 
-from rollyard.report.run import RunData, RunEvent
-from rollyard.report.timeline import TimeGrid, replica_timelines
+from rollyard.report.run import RunData, RunEvent, TimeGrid
 
 
 def write_trace(file: IO[bytes], run: RunData) -> None:
@@ -43,7 +42,7 @@ def _trace_events(run: RunData) -> Iterator[dict[str, Any]]:
 
     yield from process(1, "queued", [(e.queued, e.start, e) for e in run.events if e.start - e.queued > 1e-3])
     yield from process(2, "tools", [(e.start, e.end, e) for e in run.events if e.kind == "tool"])
-    for pid, replica in enumerate(replica_timelines(run), 3):
+    for pid, replica in enumerate(run.replicas, 3):
         yield from process(pid, replica.name, [(request.start, request.end, request) for request in replica.requests])
         updates = [(start, end, f"update to version {version}") for start, end, version in replica.updates]
         for tid, spans in enumerate((updates, replica.outages), 1 << 20):  # above the threads of any request

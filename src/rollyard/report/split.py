@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.report.run import RunData
-from rollyard.report.timeline import ReplicaTimeline, TimeGrid
+from rollyard.report.run import ReplicaTimeline, RunData, TimeGrid
 from rollyard.schedule.costs import FIRST_GUESS, Costs
 
 BINS = 400
@@ -22,11 +21,11 @@ class TimeSplit(NamedTuple):
     waiting: float
 
 
-def split_time(run: RunData, replicas: list[ReplicaTimeline]) -> TimeSplit:
+def split_time(run: RunData) -> TimeSplit:
     grid = TimeGrid(run, BINS)
     tail_share = _tail_share(run, grid)
     totals, present_bins = np.zeros(len(TimeSplit._fields)), 0.0
-    for replica in replicas:
+    for replica in run.replicas:
         stops = replica.absent + [span[:2] for span in (*replica.updates, *replica.outages)]
         absent, stopped = grid.coverage(replica.absent), grid.coverage(stops)
         busy = grid.coverage(stops + [(request.start, request.end) for request in replica.requests]) - stopped
@@ -73,7 +72,7 @@ def _wasted_shares(grid: TimeGrid, replica: ReplicaTimeline) -> tuple[float, np.
     return prefill_s(cached, cached + repeated) / busy_s, fixed * (1 - fill)
 
 
-def headline(run: RunData, replicas: list[ReplicaTimeline], split: TimeSplit) -> str:
+def headline(run: RunData, split: TimeSplit) -> str:
     """Describe the largest loss in one sentence."""
     total_s = sum(split)
     if not (run.events and total_s):
@@ -94,9 +93,9 @@ def headline(run: RunData, replicas: list[ReplicaTimeline], split: TimeSplit) ->
         return f"The largest loss is repeated prefill, {size}: {tokens:,} tokens of context were computed again."
     if loss == "pauses":
         causes = []
-        if updates := len({version for replica in replicas for *_, version in replica.updates}):
+        if updates := len({version for replica in run.replicas for *_, version in replica.updates}):
             causes.append(f"{updates} weight {'updates' if updates > 1 else 'update'}")
-        if down := sum(bool(replica.outages) for replica in replicas):
+        if down := sum(bool(replica.outages) for replica in run.replicas):
             causes.append(f"{down} {'replicas' if down > 1 else 'replica'} out of service")
         return f"The largest loss is pauses, {size}, from {' and '.join(causes)}."
     return f"The largest loss is waiting for tools, agents or prompts, {size}: replicas had room, and no request."

@@ -1,25 +1,63 @@
-"""Writing and reading the output file, which is `.parquet` or `.jsonl`."""
+"""The schema, the writer and the reader of the output file, which is `.parquet` or `.jsonl`."""
 
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollyard.errors import InputError, describe
-from rollyard.store.columns import SCHEMA, to_table
-from rollyard.store.records import Record, from_row, to_row
+from rollyard.store.records import DTYPES, Record, from_row, to_row
 
 FORMAT = 2
 HEADER_KEY = "rollyard"  # in parquet's metadata; in JSONL, on the first row, so that every line is a row
 SUFFIXES = (".parquet", ".jsonl")
 GROUP_BYTES = 8 << 20  # the rough size of a parquet row group
-_READ_ERRORS = (OSError, pa.ArrowException, ValueError, KeyError, TypeError, OverflowError, msgspec.DecodeError)
+_READ_ERRORS = (OSError, pa.ArrowException, ValueError, LookupError, TypeError, OverflowError, msgspec.DecodeError)
+_EXPERTS = pa.list_(pa.list_(pa.list_(pa.int16())))
+_EVENT = pa.struct(
+    {
+        "kind": pa.string(),
+        "replica": pa.string(),
+        "queued": pa.float64(),
+        "start": pa.float64(),
+        "end": pa.float64(),
+        "prompt_tokens": pa.int32(),
+        "tokens": pa.int32(),
+        "cached_tokens": pa.int32(),
+        "outcome": pa.string(),
+    }
+)
+SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "sample": pa.int32(),
+        "segment": pa.int32(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "response_ids": pa.list_(pa.int32()),
+        "response_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(pa.float32()),
+        "versions": pa.list_(pa.int32()),
+        "text": pa.string(),
+        "turns": pa.int32(),
+        "finish_reason": pa.string(),
+        "reward": pa.float64(),
+        "error": pa.string(),
+        "metadata": pa.string(),
+        "reward_info": pa.string(),
+        "routed_experts": _EXPERTS,
+        "events": pa.list_(_EVENT),
+        "messages": pa.string(),
+        "tool_calls": pa.string(),
+        "images": pa.list_(pa.binary()),
+    }
+)
 
 
 def check_suffix(path: Path) -> None:
@@ -73,6 +111,26 @@ def _write_parquet(file: IO[bytes], records: Iterable[Record], header: dict[str,
     ) as writer:
         for group in _row_groups(records):
             writer.write_table(to_table(group))
+
+
+def to_table(records: Sequence[Record]) -> pa.Table:
+    columns = {name: [getattr(record, name) for record in records] for name in SCHEMA.names}
+    columns |= {name: [record.array(name) for record in records] for name in DTYPES}
+    columns["events"] = [list(map(msgspec.structs.astuple, record.events)) for record in records]
+    if any(columns["routed_experts"]):
+        columns["routed_experts"] = pa.chunked_array([_experts_cell(record.experts()) for record in records])
+    return pa.table(columns, schema=SCHEMA)
+
+
+def _experts_cell(experts: np.ndarray | None) -> pa.Array:
+    """Nest the values by offsets. `pa.array` needs Python lists for this, and is far slower (benchmarks/columns.py)."""
+    if experts is None:
+        return pa.nulls(1, _EXPERTS)
+    tokens, layers, top_k = experts.shape
+    cell = pa.array(experts.ravel())
+    for count, size in ((tokens * layers, top_k), (tokens, layers), (1, tokens)):
+        cell = pa.ListArray.from_arrays(np.arange(count + 1) * size, cell)
+    return cell
 
 
 def _row_groups(records: Iterable[Record]) -> Iterator[list[Record]]:

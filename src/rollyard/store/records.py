@@ -144,8 +144,7 @@ def from_row(row: dict[str, Any]) -> Record:
     cells |= {name: np.array(row[name], dtype).tobytes() for name, dtype in DTYPES.items()}
     cells |= {name: to_json(cells[name]) for name in _JSON_COLUMNS if isinstance(cells[name], dict | list)}
     if row["routed_experts"]:
-        experts = np.array(row["routed_experts"], "<i2")
-        cells["routed_experts"] = (*experts.shape[1:], experts.tobytes())
+        cells["routed_experts"] = _pack_experts(np.array(row["routed_experts"], "<i2"))
     cells["events"] = [[event[name] for name in Event.__struct_fields__] for event in row["events"]]
     # Not strict, because a data frame that saved the file again may have turned its integers into floats.
     return msgspec.convert([cells[name] for name in Record.__struct_fields__], Record, strict=False)
