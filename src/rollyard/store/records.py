@@ -140,7 +140,7 @@ def to_row(record: Record) -> dict[str, Any]:
 
 def from_row(row: dict[str, Any]) -> Record:
     """Convert a row of a parquet or JSONL output to a record, and check its types."""
-    cells = {"messages": None, "tool_calls": "[]", "images": []} | row  # format 1 lacks these
+    cells: dict[str, Any] = {"messages": None, "tool_calls": "[]", "images": []} | row  # format 1 lacks these
     cells |= {name: np.array(row[name], dtype).tobytes() for name, dtype in DTYPES.items()}
     cells |= {name: to_json(cells[name]) for name in _JSON_COLUMNS if isinstance(cells[name], dict | list)}
     if row["routed_experts"]:
