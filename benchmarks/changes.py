@@ -1,4 +1,4 @@
-"""The bytes of an update after real optimiser steps, as changed values and in full.
+"""Measures the size of a weight delta after real optimiser steps, beside that of the full weights.
 
 Usage: changes.py [LEARNING_RATE [MODEL]]
 

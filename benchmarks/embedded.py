@@ -1,4 +1,4 @@
-"""The embedded engine beside batched `model.generate`, and beside vLLM if `make test-peer PEER=vllm` has installed it.
+"""Compares the embedded engine with batched `model.generate`, and with vLLM if `make test-peer` has installed it.
 
 Usage: embedded.py TRAIN.jsonl TEST.jsonl, with GSM8K's files. Each side is a new process, timed from start to exit.
 """
@@ -23,8 +23,10 @@ def chats(train: str, test: str, shots: int) -> list[list[dict[str, str]]]:
         with open(path) as file:
             return [json.loads(line) for line in itertools.islice(file, count)]
 
-    preamble = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in head(train, shots))
-    return [[{"role": "user", "content": f"{preamble}Question: {row['question']}"}] for row in head(test, PROMPTS)]
+    few_shot_prefix = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in head(train, shots))
+    return [
+        [{"role": "user", "content": f"{few_shot_prefix}Question: {row['question']}"}] for row in head(test, PROMPTS)
+    ]
 
 
 def with_transformers(folder: str, prompts: list[list[dict[str, str]]]) -> tuple[int, float]:
@@ -55,21 +57,25 @@ def compare(train: str, test: str) -> None:
     env = os.environ | servers.ENV | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
     folder = servers.download()
     # So that no side pays for reading the libraries and the weights from disk.
-    warm = f"import transformers as t; t.AutoModelForCausalLM.from_pretrained({folder!r}, dtype='float32')"
+    warm_up = f"import transformers as t; t.AutoModelForCausalLM.from_pretrained({folder!r}, dtype='float32')"
     print("shots  side      tokens  seconds  tokens/s  local is  without start-up")
     for shots in (SHOTS, 0):
         speeds = {}
         for side, python in pythons.items():
             if Path(python).exists():
-                subprocess.run([python, "-c", warm], env=env, capture_output=True, check=True)
+                subprocess.run([python, "-c", warm_up], env=env, capture_output=True, check=True)
                 began = time.monotonic()
-                call = [python, __file__, train, test, side, str(shots), folder]
-                said = subprocess.run(call, env=env, capture_output=True, text=True, check=True).stdout
+                argv = [python, __file__, train, test, side, str(shots), folder]
+                stdout = subprocess.run(argv, env=env, capture_output=True, text=True, check=True).stdout
                 seconds = time.monotonic() - began
-                tokens, busy = json.loads(said.rpartition("RESULT")[2].splitlines()[0])
-                speeds[side] = tokens / seconds, tokens / busy
-                whole, alone = (ours / theirs for ours, theirs in zip(speeds["local"], speeds[side], strict=True))
-                figures = f"{tokens:6}  {seconds:7.1f}  {tokens / seconds:8.1f}  {whole:7.2f}x  {alone:15.2f}x"
+                tokens, generation_s = json.loads(stdout.rpartition("RESULT")[2].splitlines()[0])
+                speeds[side] = tokens / seconds, tokens / generation_s
+                overall, without_startup = (
+                    ours / theirs for ours, theirs in zip(speeds["local"], speeds[side], strict=True)
+                )
+                figures = (
+                    f"{tokens:6}  {seconds:7.1f}  {tokens / seconds:8.1f}  {overall:7.2f}x  {without_startup:15.2f}x"
+                )
                 print(f"{shots:5}  {side:8}  {figures}", flush=True)
 
 

@@ -10,14 +10,13 @@ from pathlib import Path
 
 
 def on_ranks(work, size, *arguments):
-    """If one rank fails, the others are ended, as they would wait for it."""
+    """Run `work(*arguments)` on `size` ranks. If one fails, kill the others, which would wait for it."""
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        start, rest = [sys.executable, __file__, work.__code__.co_filename, work.__name__], [size, folder, *arguments]
-        ranks = [
-            subprocess.Popen([*start, *map(str, [rank, *rest])], env=env, stdout=log, stderr=log)
-            for rank in range(size)
-        ]
+        ranks = []
+        for rank in range(size):
+            argv = [sys.executable, __file__, work.__code__.co_filename, work.__name__, rank, size, folder, *arguments]
+            ranks.append(subprocess.Popen(list(map(str, argv)), env=env, stdout=log, stderr=log))
         try:
             while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
                 time.sleep(0.1)

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import save_file
 
 from rollyard import Yard
-from rollyard.checkpoint import delta as changes
+from rollyard.checkpoint import delta
 from rollyard.checkpoint.folder import read_files
 from rollyard.errors import Refused
 from updating import held, holds, load, serves
@@ -13,27 +13,29 @@ def stepped(tensors, share=0.02):
     return {name: tensor + (torch.rand(tensor.shape) < share) * 0.25 for name, tensor in tensors.items()}
 
 
-def same(ours, theirs):
-    return all(ours[name].view(torch.uint8).equal(theirs[name].to(ours[name]).view(torch.uint8)) for name in theirs)
+def same(actual, expected):
+    return all(
+        actual[name].view(torch.uint8).equal(expected[name].to(actual[name]).view(torch.uint8)) for name in expected
+    )
 
 
 @pytest.fixture(params=["bfloat16", "float32"])
 def case(request, tmp_path, monkeypatch):
-    """What an engine holds, what it should hold, and the file between the two."""
-    monkeypatch.setattr(changes, "RUN", 1000)
+    """Give the tensors that an engine holds, those that it should hold, and the delta file between them."""
+    monkeypatch.setattr(delta, "BLOCK_VALUES", 1000)
     torch.manual_seed(0)
     base = {"a": torch.randn(70, 90), "b": torch.tensor([0.0, float("nan"), 1.0]), "c": torch.ones(5)}
     new = stepped(base) | {"b": torch.tensor([-0.0, 2.0, float("inf")]), "c": base["c"]}
     for name, tensors in (("base", base), ("new", new)):
         save_file(tensors, tmp_path / name)
-    assert changes.write(read_files([tmp_path / "base"]), read_files([tmp_path / "new"]), request.param, tmp_path / "d")
+    assert delta.write(read_files([tmp_path / "base"]), read_files([tmp_path / "new"]), request.param, tmp_path / "d")
     return {name: tensor.to(getattr(torch, request.param)) for name, tensor in base.items()}, new, tmp_path / "d"
 
 
 def test_changes_give_the_same_bits_also_when_applied_twice(case):
     tensors, new, file = case
     for _ in range(2):
-        changes.apply(file, tensors)
+        delta.apply(file, tensors)
         assert same(tensors, new)
     assert file.stat().st_size < tensors["a"].nbytes / 8
 
@@ -43,7 +45,7 @@ def test_changes_to_another_base_are_refused_whole(case):
     tensors["c"][4] = 3
     before = {name: tensor.clone() for name, tensor in tensors.items()}
     with pytest.raises(Refused, match="does not hold the c"):
-        changes.apply(file, tensors)
+        delta.apply(file, tensors)
     assert same(tensors, before)
 
 
@@ -53,7 +55,7 @@ def test_a_file_that_is_cut_anywhere_is_refused_whole(case):
     for size in range(len(whole)):
         file.write_bytes(whole[:size])
         with pytest.raises(Refused):
-            changes.apply(file, tensors)
+            delta.apply(file, tensors)
     assert same(tensors, before)
 
 

@@ -16,7 +16,7 @@ from sharded import on_ranks
 from updating import PROMPTS, held, holds, load, nudged, serves
 
 
-def second_form(model):
+def fsdp2(model):
     mesh = init_device_mesh("cpu", (2,))
     for module in model.modules():
         if type(module).__name__.endswith("DecoderLayer"):
@@ -24,7 +24,7 @@ def second_form(model):
     return fully_shard(model, mesh=mesh)
 
 
-def first_form(model, **settings):
+def fsdp1(model, **settings):
     policy = ModuleWrapPolicy({type(model.model.layers[0])})
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **settings)
 
@@ -34,14 +34,14 @@ def with_adapter(folder):
     return peft.get_peft_model(load(folder), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
 
 
-def updates(folder, owner):
+def run_updates(folder, owner):
     owns = dist.get_rank() == int(owner)
     forms = [
-        second_form,
-        lambda model: second_form(model).state_dict(),
-        lambda model: ((name, tensor.full_tensor()) for name, tensor in second_form(model).named_parameters()),
-        first_form,
-        functools.partial(first_form, use_orig_params=True),
+        fsdp2,
+        lambda model: fsdp2(model).state_dict(),
+        lambda model: ((name, tensor.full_tensor()) for name, tensor in fsdp2(model).named_parameters()),
+        fsdp1,
+        functools.partial(fsdp1, use_orig_params=True),
         torch.nn.parallel.DistributedDataParallel,
     ]
     with SharedYard(model=folder, owner=int(owner)) as yard:
@@ -51,14 +51,14 @@ def updates(folder, owner):
             assert update.version == yard.version == seed + 1
             assert not owns or holds(yard._own, nudged(load(folder), seed)), seed
 
-        wrong = second_form(load(folder)).state_dict()
+        wrong = fsdp2(load(folder)).state_dict()
         for source in (wrong | {"extra": wrong["model.norm.weight"]}, iter([("extra", torch.ones(1)), *wrong.items()])):
             with pytest.raises(InputError, match="has no tensor extra"):
                 yard.update_weights(source)
         assert serves(yard, nudged(load(folder), seed))
 
         if not load(folder).config.tie_word_embeddings:
-            yard.update_weights(second_form(with_adapter(folder)))
+            yard.update_weights(fsdp2(with_adapter(folder)))
             if owns:
                 merged = with_adapter(folder).merge_and_unload()
                 torch.testing.assert_close(dict(held(yard._own)), dict(merged.state_dict()))
@@ -67,16 +67,16 @@ def updates(folder, owner):
 
 
 def test_shards_arrive_exactly(model):
-    on_ranks(updates, 2, model, 0)
+    on_ranks(run_updates, 2, model, 0)
 
 
 def test_shards_of_tied_embeddings_and_experts_arrive_exactly_at_another_owner(tmp_path):
     experts = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2, "tie_word_embeddings": True}
-    on_ranks(updates, 2, tiny.save_model(tmp_path, "qwen3_moe", **tiny.GROUPED, **experts), 1)
+    on_ranks(run_updates, 2, tiny.save_model(tmp_path, "qwen3_moe", **tiny.GROUPED, **experts), 1)
 
 
-def training(folder):
-    model, rows = second_form(load(folder)), []
+def run_training(folder):
+    model, rows = fsdp2(load(folder)), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     settings = {"n": 2, "sampling": Sampling(max_tokens=6), "groups_per_batch": 2, "max_staleness": 1}
     with SharedYard(model=folder) as yard:
@@ -96,9 +96,9 @@ def training(folder):
             assert states[0] == states[1]
         (whole := load(folder)).load_state_dict({name: t.full_tensor() for name, t in model.state_dict().items()})
         assert serves(yard, whole) and not serves(yard, load(folder))
-    dist.all_gather_object(everyone := [None, None], rows)
-    assert sorted(everyone[0] + everyone[1]) == list(range(8)) and len(rows) == 4
+    dist.all_gather_object(rows_by_rank := [None, None], rows)
+    assert sorted(rows_by_rank[0] + rows_by_rank[1]) == list(range(8)) and len(rows) == 4
 
 
 def test_each_rank_trains_on_its_share_of_a_stream(model):
-    on_ranks(training, 2, model)
+    on_ranks(run_training, 2, model)

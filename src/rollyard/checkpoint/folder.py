@@ -1,7 +1,6 @@
-"""Checkpoints as folders of safetensors files."""
+"""Reads and writes checkpoints, which are folders of safetensors files."""
 
 import json
-import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from rollyard.checkpoint.parts import Named, Parts, buckets
+from rollyard.checkpoint.tensors import NamedTensor, TensorSource, buckets
 from rollyard.errors import InputError
 
-INDEX = "model.safetensors.index.json"
+INDEX_FILE = "model.safetensors.index.json"
 
 
-def locate(name: str) -> Path:
-    """A folder, or a model of the hub that has been downloaded."""
+def _locate(name: str) -> Path:
+    """Return the folder with this name, or that of a model that has been downloaded from the hub."""
     if not (path := Path(name)).is_dir():
         from transformers.utils import cached_file
 
@@ -30,67 +29,68 @@ def locate(name: str) -> Path:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
-    if not isinstance(found, dict):
+    if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object")
-    return found
+    return content
 
 
-def read_folder(name: str) -> Parts:
-    folder = locate(name)
+def read_folder(name: str) -> TensorSource:
+    folder = _locate(name)
     files = sorted(folder.glob("*.safetensors"))
-    if (folder / INDEX).is_file():
-        listed = read_json(folder / INDEX).get("weight_map")
-        if not isinstance(listed, dict):
-            raise InputError(f"{folder / INDEX} has no weight_map")
-        files = [folder / file for file in sorted(set(map(str, listed.values())))]
+    if (folder / INDEX_FILE).is_file():
+        weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise InputError(f"{folder / INDEX_FILE} has no weight_map")
+        files = [folder / file for file in sorted(set(map(str, weight_map.values())))]
     if not files:
         raise InputError(f"{folder} has no .safetensors file")
     return read_files(files)
 
 
-def read_files(files: list[Path]) -> Parts:
-    homes: dict[str, Path] = {}
+def read_files(files: list[Path]) -> TensorSource:
+    weight_map: dict[str, Path] = {}
     shapes = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    if homes.setdefault(name, path) != path:
-                        raise InputError(f"{name} is in both {homes[name]} and {path}")
+                    if weight_map.setdefault(name, path) != path:
+                        raise InputError(f"{name} is in both {weight_map[name]} and {path}")
                     shapes[name] = tuple(file.get_slice(name).get_shape())
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read: {error}") from error
 
-    def tensors(wanted: Collection[str] | None) -> Iterator[Named]:
-        for name in homes if wanted is None else wanted:
-            with safe_open(homes[name], "pt") as file:  # for each, so that the pages of those before it are let go
+    def tensors(wanted: Collection[str] | None) -> Iterator[NamedTensor]:
+        for name in weight_map if wanted is None else wanted:
+            with safe_open(weight_map[name], "pt") as file:  # opened anew, to unmap the earlier tensors' pages
                 yield name, file.get_tensor(name)
 
-    return Parts(shapes, tensors, stored=True)
+    return TensorSource(shapes, tensors, has_stored_names=True)
 
 
-def write_folder(folder: Path, tensors: Iterable[Named], config: Any) -> int:
-    """One file for each bucket. Returns the tensors' bytes."""
-    homes, size, mode = {}, 0, folder.stat().st_mode & 0o666
+def write_folder(folder: Path, tensors: Iterable[NamedTensor], config: Any) -> int:
+    """Write one file for each bucket, and return the tensors' size in bytes."""
+    weight_map, size = {}, 0
     for number, bucket in enumerate(buckets(tensors)):
         path = folder / f"model-{number:05d}.safetensors"
-        own: dict[str, torch.Tensor] = {}
+        shard: dict[str, torch.Tensor] = {}
         while bucket:
             name, tensor = bucket.pop()
-            shared = any(tensor.data_ptr() == other.data_ptr() for other in own.values())
-            own[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=shared).contiguous()
-            homes[name], size = path.name, size + tensor.nbytes
+            shared = any(tensor.data_ptr() == other.data_ptr() for other in shard.values())
+            shard[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=shared).contiguous()
+            weight_map[name] = path.name
+            size += tensor.nbytes
             del tensor
         try:
-            save_file(own, path, {"format": "pt"})
+            save_file(shard, path, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        os.chmod(path, mode)
-        own.clear()
-    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": homes}))
+        path.chmod(folder.stat().st_mode & 0o666)
+        shard.clear()
+    (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}))
     if config:
         config.to_json_file(folder / "config.json")
     return size

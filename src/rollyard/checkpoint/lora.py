@@ -1,4 +1,4 @@
-"""LoRA adapters, merged into their base one tensor at a time. The trainer's own tensors are never changed."""
+"""Merges LoRA adapters into their base, one tensor at a time. The trainer's own tensors are never changed."""
 
 import math
 import re
@@ -9,38 +9,37 @@ from typing import Any, NamedTuple
 import torch
 
 from rollyard.checkpoint.folder import read_files, read_folder, read_json
-from rollyard.checkpoint.parts import Named, Parts
 from rollyard.checkpoint.schema import ModelSchema
+from rollyard.checkpoint.tensors import NamedTensor, TensorSource
 from rollyard.errors import InputError
 
-PREFIX = "base_model.model."
-ROWS = 1024  # that are held in float32 at a time
+PEFT_PREFIX = "base_model.model."
+MERGE_ROWS = 1024  # the rows that are held in float32 at a time
 _ADAPTER_TENSOR = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)\b")
+_PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module)\.")
 
 
-class Patch(NamedTuple):
+class LoraPair(NamedTuple):
     """The names of an adapter's tensors for one weight."""
 
     a: str
     b: str
     scale: float
     transposed: bool  # whether the weight's rows are its inputs
-    magnitude: str | None  # DoRA's
+    magnitude: str | None  # only with DoRA
 
 
-def merged_model(model: torch.nn.Module, parts: Parts, unwrapped: Callable[[str], str]) -> Parts:
-    """With the adapters that are active. A model without any is left as it is."""
+def merged_model(model: torch.nn.Module, source: TensorSource, unwrapped: Callable[[str], str]) -> TensorSource:
+    """Return the model's weights with its active adapters merged in. Without adapters, return `source`."""
     configs = next((found for module in model.modules() if (found := vars(module).get("peft_config"))), None)
     layers: dict[str, Any] = {unwrapped(f"{path}."): module for path, module in model.named_modules()}
     if not (configs or any(hasattr(layer, "lora_A") for layer in layers.values())):
-        return parts
+        return source
     for config in (configs or {}).values():
-        _check_plain(config.to_dict(), "the model's adapter")
-    assert parts.shapes
-    names = {
-        name: name for name in parts.shapes if not re.search(rf"{_ADAPTER_TENSOR.pattern}|\.modules_to_save\.", name)
-    }
-    patches: dict[str, list[Patch]] = {}
+        _check_mergeable(config.to_dict(), "the model's adapter")
+    assert source.shapes
+    names = {name: name for name in source.shapes if not (_ADAPTER_TENSOR.search(name) or ".modules_to_save." in name)}
+    pairs: dict[str, list[LoraPair]] = {}
     for path, layer in layers.items():
         active = [] if getattr(layer, "disable_adapters", True) else layer.active_adapters
         if hasattr(layer, "lora_A"):
@@ -48,21 +47,20 @@ def merged_model(model: torch.nn.Module, parts: Parts, unwrapped: Callable[[str]
                 embeds = name in layer.lora_embedding_A
                 a, b = (f"{path}lora_embedding_{x}.{name}" if embeds else f"{path}lora_{x}.{name}.weight" for x in "AB")
                 dora = f"{path}lora_magnitude_vector.{name}.weight" if layer.use_dora.get(name) else None
-                patch = Patch(a, b, layer.scaling[name], embeds or getattr(layer, "fan_in_fan_out", False), dora)
-                patches.setdefault(f"{path}base_layer.weight", []).append(patch)
+                transposed = embeds or getattr(layer, "fan_in_fan_out", False)
+                pair = LoraPair(a, b, scale=layer.scaling[name], transposed=transposed, magnitude=dora)
+                pairs.setdefault(f"{path}base_layer.weight", []).append(pair)
         elif hasattr(layer, "original_module") and active and active[0] in layer.modules_to_save:
             for name in [name for name in names if name.startswith(f"{path}original_module.")]:
                 names[name.replace(".original_module.", f".modules_to_save.{active[0]}.")] = names.pop(name)
-    plain = {
-        given: re.sub(r"\.(base_layer|original_module)\.", ".", n.removeprefix(PREFIX)) for given, n in names.items()
-    }
-    return _merged(parts, plain, parts, patches)
+    plain = {key: _PEFT_WRAPPER.sub(".", name.removeprefix(PEFT_PREFIX)) for key, name in names.items()}
+    return _merged_source(source, plain, source, pairs)
 
 
-def merged_folder(folder: Path, model: str | None, skeleton: ModelSchema | None) -> Parts:
-    """A saved adapter, on the base that it names, or else on `model`."""
+def merged_folder(folder: Path, model: str | None, schema: ModelSchema | None) -> TensorSource:
+    """Merge a saved adapter into the base model that it names, or else into `model`."""
     config = read_json(path := folder / "adapter_config.json")
-    _check_plain(config, str(path))
+    _check_mergeable(config, str(path))
     try:
         base = read_folder(str(config.get("base_model_name_or_path") or model))
     except InputError as error:
@@ -71,30 +69,36 @@ def merged_folder(folder: Path, model: str | None, skeleton: ModelSchema | None)
         base = read_folder(model)
     adapter = read_files([folder / "adapter_model.safetensors"])
     assert adapter.shapes is not None and base.shapes
-    stored = {(skeleton and skeleton.known_as(name)) or name: name for name in base.shapes}
+    stored = {(schema and schema.resolve_name(name)) or name: name for name in base.shapes}
 
     def in_base(name: str) -> str:
-        name = name.removeprefix(PREFIX).replace(".base_layer.", ".")
-        return stored.get(skeleton.renames.get(name, name) if skeleton else name, name)
+        name = name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+        return stored.get(schema.renames.get(name, name) if schema else name, name)
 
-    patches = {}
+    pairs = {}
     for a in adapter.shapes:
         if found := re.fullmatch(r"(.*)\.lora_(embedding_)?A(\.weight)?", a):
-            layer, dora = found[1], f"{found[1]}.lora_magnitude_vector" if config.get("use_dora") else None
-            b, transposed = f"{layer}.lora_{found[2] or ''}B{found[3] or ''}", found[2] or config.get("fan_in_fan_out")
-            scale = _scale(config, layer, adapter.shapes[a][0], path)
-            patches[in_base(f"{layer}.weight")] = [Patch(a, b, scale, bool(transposed), dora)]
+            layer, embedding, suffix = found.groups("")
+            pair = LoraPair(
+                a=a,
+                b=f"{layer}.lora_{embedding}B{suffix}",
+                scale=_scale(config, layer, adapter.shapes[a][0], path),
+                transposed=bool(embedding or config.get("fan_in_fan_out")),
+                magnitude=f"{layer}.lora_magnitude_vector" if config.get("use_dora") else None,
+            )
+            pairs[in_base(f"{layer}.weight")] = [pair]
     saved = {in_base(name): name for name in adapter.shapes if not _ADAPTER_TENSOR.search(name)}
-    shapes = base.shapes | {name: adapter.shapes[own] for name, own in saved.items()}
+    shapes = base.shapes | {name: adapter.shapes[key] for name, key in saved.items()}
 
-    def tensors(wanted: Collection[str] | None) -> Iterator[Named]:
+    def tensors(wanted: Collection[str] | None) -> Iterator[NamedTensor]:
         for name in shapes if wanted is None else wanted:
             yield name, next(adapter.tensors([saved[name]]) if name in saved else base.tensors([name]))[1]
 
-    return _merged(Parts(shapes, tensors, stored=True), {name: name for name in shapes}, adapter, patches)
+    source = TensorSource(shapes, tensors, has_stored_names=True)
+    return _merged_source(source, {name: name for name in shapes}, adapter, pairs)
 
 
-def _check_plain(config: Mapping[str, Any], where: str) -> None:
+def _check_mergeable(config: Mapping[str, Any], where: str) -> None:
     if (kind := str(getattr(config.get("peft_type"), "value", config.get("peft_type")))) != "LORA":
         raise InputError(f"{where} is of the kind {kind}, and only LoRA can be merged")
     for name in (
@@ -112,43 +116,47 @@ def _check_plain(config: Mapping[str, Any], where: str) -> None:
 def _scale(config: Mapping[str, Any], layer: str, rank: int, path: Path) -> float:
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
-        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer.removeprefix(PREFIX)))
-        return float(next(own, config["lora_alpha"])) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        name = layer.removeprefix(PEFT_PREFIX)
+        matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        return float(next(matching, config["lora_alpha"])) / (math.sqrt(rank) if config.get("use_rslora") else rank)
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise InputError(f"{path} has no usable lora_alpha") from error
 
 
-def _merged(base: Parts, names: Mapping[str, str], adapter: Parts, patches: Mapping[str, list[Patch]]) -> Parts:
-    """`names` has the base's tensors that are to be given, and their names."""
+def _merged_source(
+    base: TensorSource, names: Mapping[str, str], adapter: TensorSource, pairs: Mapping[str, list[LoraPair]]
+) -> TensorSource:
+    """Return a source that merges as it is read. `names` maps each tensor of the base to yield to its new name."""
     assert base.shapes and adapter.shapes is not None
-    for name, own in patches.items():
-        for patch in own:
-            a, b = adapter.shapes.get(patch.a, (0,)), adapter.shapes.get(patch.b, (0,))
-            product = (b[0], a[-1])[:: -1 if patch.transposed else 1]
-            if base.shapes.get(name) != product or b[-1] != a[0] or (patch.magnitude or patch.a) not in adapter.shapes:
-                raise InputError(f"the adapter's {patch.a} does not fit a {name} of the shape {base.shapes.get(name)}")
+    for name, weight_pairs in pairs.items():
+        for pair in weight_pairs:
+            a, b = adapter.shapes.get(pair.a, (0,)), adapter.shapes.get(pair.b, (0,))
+            product = (a[-1], b[0]) if pair.transposed else (b[0], a[-1])
+            if base.shapes.get(name) != product or b[-1] != a[0] or (pair.magnitude or pair.a) not in adapter.shapes:
+                raise InputError(f"the adapter's {pair.a} does not fit a {name} of the shape {base.shapes.get(name)}")
 
-    def tensors(wanted: Collection[str] | None) -> Iterator[Named]:
+    def tensors(wanted: Collection[str] | None) -> Iterator[NamedTensor]:
         given = dict.fromkeys(name for name, plain in names.items() if wanted is None or plain in wanted)
-        needed = {n: None for name in given for p in patches.get(name, ()) for n in (p.a, p.b, p.magnitude) if n}
-        small = dict(adapter.tensors(needed))
+        needed = {n: None for name in given for p in pairs.get(name, ()) for n in (p.a, p.b, p.magnitude) if n}
+        adapter_tensors = dict(adapter.tensors(needed))
         for name, tensor in base.tensors(given):
-            for patch in patches.get(name, ()):
-                tensor = _patched(tensor, patch, small)
+            for pair in pairs.get(name, ()):
+                tensor = _merge(tensor, pair, adapter_tensors)
             yield names[name], tensor
             del tensor
 
-    return Parts({plain: base.shapes[name] for name, plain in names.items()}, tensors, base.stored, base.collective)
+    shapes = {plain: base.shapes[name] for name, plain in names.items()}
+    return TensorSource(shapes, tensors, has_stored_names=base.has_stored_names, collective=base.collective)
 
 
-def _patched(weight: torch.Tensor, patch: Patch, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def _merge(weight: torch.Tensor, pair: LoraPair, adapter: Mapping[str, torch.Tensor]) -> torch.Tensor:
     result = torch.empty_like(weight)
-    source, target = (weight.T, result.T) if patch.transposed else (weight, result)
-    a, b = (adapter[name].to(weight.device, torch.float32) for name in (patch.a, patch.b))
-    for start in range(0, len(source), ROWS):
-        rows = slice(start, start + ROWS)
-        merged = torch.addmm(source[rows].float(), b[rows], a, alpha=patch.scale)
-        if patch.magnitude:
-            merged *= adapter[patch.magnitude][rows, None].to(merged) / merged.norm(dim=1, keepdim=True)
+    source, target = (weight.T, result.T) if pair.transposed else (weight, result)
+    a, b = (adapter[name].to(weight.device, torch.float32) for name in (pair.a, pair.b))
+    for start in range(0, len(source), MERGE_ROWS):
+        rows = slice(start, start + MERGE_ROWS)
+        merged = torch.addmm(source[rows].float(), b[rows], a, alpha=pair.scale)
+        if pair.magnitude:
+            merged *= adapter[pair.magnitude][rows, None].to(merged) / merged.norm(dim=1, keepdim=True)
         target[rows] = merged
     return result

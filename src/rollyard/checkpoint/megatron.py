@@ -1,7 +1,7 @@
-"""Megatron-Core's shards of a GPT model, under the names of Llama, Qwen and Qwen-MoE checkpoints.
+"""Gathers the shards of a Megatron-Core GPT model, and names them as Llama, Qwen and Qwen-MoE checkpoints do.
 
-Each rank says which shard of which tensor it holds, and the owner then receives one tensor's shards at a time. That one
-path serves tensor, pipeline and expert parallelism. The bridges that do this need CUDA or an older transformers.
+Each rank reports which shard of which tensor it holds, and the owner then receives one tensor's shards at a time. That
+serves tensor, pipeline and expert parallelism alike. The existing bridges need CUDA or an older transformers.
 """
 
 import re
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rollyard.checkpoint.parts import Named, Parts
+from rollyard.checkpoint.tensors import NamedTensor, TensorSource
 from rollyard.errors import InputError
 
 # Megatron's name, the checkpoint's, and the axis along which it is split. `{}` stands for each of several tensors.
@@ -41,15 +41,17 @@ _RULES: list[tuple[str, str, int | None]] = [
 
 
 class _Shard(NamedTuple):
+    """One rank's part of a tensor, which is number `position` of `total`."""
+
     rank: int
-    place: int
-    places: int
+    position: int
+    total: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 def chunks_of(source: Any) -> list[Any]:
-    """The model, or with virtual pipeline stages its chunks, without their wrappers. Empty for any other source."""
+    """Return the model, or its virtual pipeline chunks, without wrappers. The list is empty for other sources."""
     chunks = []
     for chunk in source if isinstance(source, list | tuple) else [source]:
         while isinstance(chunk, torch.nn.Module) and "module" in chunk._modules:
@@ -60,78 +62,75 @@ def chunks_of(source: Any) -> list[Any]:
     return chunks
 
 
-def parts_of(chunks: list[Any], owner: int) -> Parts:
+def source_of(chunks: list[Any], owner: int) -> TensorSource:
     config, rank = chunks[0].config, dist.get_rank()
-    own = dict(_local(chunks))
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, {name: _describe(name, tensor) for name, tensor in own.items()})
-    if (
-        not config.gated_linear_unit
-        or config.layernorm_zero_centered_gamma
-        or getattr(config, "attention_output_gate", 0)
-    ):
+    own = dict(_local_parameters(chunks))
+    all_shards: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(all_shards, {name: _describe(name, tensor) for name, tensor in own.items()})
+    gated_attention = getattr(config, "attention_output_gate", False)
+    if not config.gated_linear_unit or config.layernorm_zero_centered_gamma or gated_attention:
         raise InputError("this Megatron model's layers are not those of Llama, Qwen or Qwen-MoE")
-    plan: dict[str, dict[int, _Shard]] = {}
-    for shards in (everyone[owner], *everyone):  # what the owner has needs no sending
+    by_name: dict[str, dict[int, _Shard]] = {}
+    for shards in (all_shards[owner], *all_shards):  # what the owner has needs no sending
         for name, shard in shards.items():
-            plan.setdefault(name, {}).setdefault(shard.place, shard)
-    if unknown := [name for name in plan if not _rule(name)]:
+            by_name.setdefault(name, {}).setdefault(shard.position, shard)
+    if unknown := [name for name in by_name if not _translate(name)]:
         raise InputError(f"the Megatron tensor {unknown[0]} has no counterpart in Llama, Qwen or Qwen-MoE")
-    ordered = {name: [shards[place] for place in range(shards[0].places)] for name, shards in plan.items()}
-    blanks = {name: [torch.empty(s.shape, device="meta") for s in shards] for name, shards in ordered.items()}
-    shapes = {stored: tuple(t.shape) for name in plan for stored, t in _joined(name, blanks[name], config)}
+    ordered = {name: [shards[index] for index in range(shards[0].total)] for name, shards in by_name.items()}
+    meta_shards = {name: [torch.empty(s.shape, device="meta") for s in shards] for name, shards in ordered.items()}
+    shapes = {stored: tuple(t.shape) for name in by_name for stored, t in _join_shards(name, meta_shards[name], config)}
     device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
 
-    def tensors(wanted: Collection[str] | None) -> Iterator[Named]:
+    def tensors(wanted: Collection[str] | None) -> Iterator[NamedTensor]:
         for name, shards in ordered.items():
-            got = []
+            received = []
             for shard in shards:
                 if rank == owner == shard.rank:
-                    got.append(own[name].detach().to(device))
+                    received.append(own[name].detach().to(device))
                 elif rank == owner:
-                    got.append(torch.empty(shard.shape, dtype=shard.dtype, device=device))
-                    dist.recv(got[-1], shard.rank)
+                    received.append(torch.empty(shard.shape, dtype=shard.dtype, device=device))
+                    dist.recv(received[-1], shard.rank)
                 elif rank == shard.rank:
                     dist.send(own[name].detach().to(device).contiguous(), owner)
             if rank == owner:
-                yield from (pair for pair in _joined(name, got, config) if wanted is None or pair[0] in wanted)
+                yield from (t for t in _join_shards(name, received, config) if wanted is None or t[0] in wanted)
 
     padded = ("model.embed_tokens.weight", "lm_head.weight")
-    return Parts(shapes, tensors, stored=True, collective=len(everyone) > 1, padded=padded)
+    return TensorSource(shapes, tensors, has_stored_names=True, collective=len(all_shards) > 1, padded=padded)
 
 
-def _local(chunks: list[Any]) -> Iterator[Named]:
-    """With layers and experts numbered through the whole model."""
+def _local_parameters(chunks: list[Any]) -> Iterator[NamedTensor]:
+    """Yield this rank's parameters, with layers and experts numbered through the whole model."""
     for chunk in chunks:
         for name, tensor in chunk.named_parameters():
             if found := re.match(r"decoder\.layers\.(\d+)\.(.*)", name):
                 layer, rest = chunk.decoder.layers[int(found[1])], found[2]
-                one_each = re.fullmatch(r"mlp\.experts\.local_experts\.(?P<index>\d+)\.(?P<own>.*)", rest)
-                if expert := one_each or re.fullmatch(r"mlp\.experts\.(?P<own>linear_fc\d\.\D+)(?P<index>\d+)", rest):
+                sequential = re.fullmatch(r"mlp\.experts\.local_experts\.(?P<index>\d+)\.(?P<own>.*)", rest)
+                if expert := sequential or re.fullmatch(r"mlp\.experts\.(?P<own>linear_fc\d\.\D+)(?P<index>\d+)", rest):
                     rest = f"mlp.experts.{layer.mlp.local_expert_indices[int(expert['index'])]}.{expert['own']}"
                 name = f"decoder.layers.{layer.layer_number - 1}.{rest}"
             yield name, tensor
 
 
-def _rule(name: str) -> tuple[str, int | None] | None:
+def _translate(name: str) -> tuple[str, int | None] | None:
     return next(((found.expand(to), axis) for own, to, axis in _RULES if (found := re.fullmatch(own, name))), None)
 
 
 def _describe(name: str, tensor: torch.Tensor) -> _Shard:
     from megatron.core import parallel_state as state
 
-    if (_rule(name) or ("", None))[1] is None:
-        place, count = 0, 1
+    if (_translate(name) or ("", None))[1] is None:
+        index, count = 0, 1
     elif ".experts." in name:
-        place, count = state.get_expert_tensor_parallel_rank(), state.get_expert_tensor_parallel_world_size()
+        index, count = state.get_expert_tensor_parallel_rank(), state.get_expert_tensor_parallel_world_size()
     else:
-        place, count = state.get_tensor_model_parallel_rank(), state.get_tensor_model_parallel_world_size()
-    return _Shard(dist.get_rank(), place, count, tuple(tensor.shape), tensor.dtype)
+        index, count = state.get_tensor_model_parallel_rank(), state.get_tensor_model_parallel_world_size()
+    return _Shard(rank=dist.get_rank(), position=index, total=count, shape=tuple(tensor.shape), dtype=tensor.dtype)
 
 
-def _joined(name: str, shards: list[torch.Tensor], config: Any) -> list[Named]:
-    """It empties `shards`."""
-    stored, axis = _rule(name) or ("", None)
+def _join_shards(name: str, shards: list[torch.Tensor], config: Any) -> list[NamedTensor]:
+    """Return the checkpoint's tensors that these shards make up. It empties `shards`, to free them."""
+    stored, axis = _translate(name) or ("", None)
     if "linear_fc1." in name and "{}" in stored:  # each shard has its rows of the gate, and then those of the rest
         halves = zip(*(shard.chunk(2) for shard in shards), strict=True)
         found = [(stored.format(part), torch.cat(half)) for part, half in zip(("gate", "up"), halves, strict=True)]

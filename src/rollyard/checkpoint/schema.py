@@ -16,8 +16,6 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rollyard.errors import Refused
 
-Shape = tuple[int, ...]
-
 
 def has_vision(config: Any) -> bool:
     known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -38,7 +36,7 @@ class _NoCopies(TorchFunctionMode):
 
 
 class ModelSchema:
-    """A tensor's `own` name is the one in the module, and its stored name the one in a checkpoint."""
+    """Relates the names that a model's tensors have in the module to their stored names, those in a checkpoint."""
 
     def __init__(self, config: Any, name: str, kind: Any = None, trust_remote_code: bool = False) -> None:
         self.config, self.name = config, name
@@ -50,33 +48,36 @@ class ModelSchema:
             # Any other dtype would become the default of every thread meanwhile.
             options = {"dtype": torch.get_default_dtype()} | ({} if kind else {"trust_remote_code": trust_remote_code})
             self._model = model = build(config, **options)
-        state, first = model.state_dict(keep_vars=True), {}  # type: dict[str, torch.Tensor], dict[int, str]
-        self.own = {name: tuple(tensor.shape) for name, tensor in state.items()}
-        originals = {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
-        blanks = {name: torch.empty(shape, device="meta") for name, shape in self.own.items()}
-        stored, owners = self.stored_form(blanks), {id(blank): name for name, blank in blanks.items()}
-        # Those that differ by their name at most.
+        state = model.state_dict(keep_vars=True)
+        first_names: dict[int, str] = {}
+        self.module_shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        originals = {name: first_names.setdefault(id(tensor), name) for name, tensor in state.items()}
+        meta_tensors = {name: torch.empty(shape, device="meta") for name, shape in self.module_shapes.items()}
+        stored = self.stored_form(meta_tensors)
+        self.stored_shapes = {name: tuple(tensor.shape) for name, tensor in stored.items()}
+        owners = {id(tensor): name for name, tensor in meta_tensors.items()}
+        # From module name to stored name, for the tensors that are neither split nor fused.
         self.renames = {owners[id(tensor)]: name for name, tensor in stored.items() if id(tensor) in owners}
+        # From a tied tensor's stored name to that of the original.
         self.ties = {self.renames[n]: self.renames[o] for n, o in originals.items() if n != o and n in self.renames}
-        self.stored = {name: tuple(tensor.shape) for name, tensor in stored.items()}
         buffers = {self.renames.get(name) for name, _ in model.named_buffers()}
-        self.required = self.stored.keys() - self.ties.keys() - buffers
+        self.required = self.stored_shapes.keys() - self.ties.keys() - buffers
         self._ignored = ["rotary_emb.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ())]
 
     def stored_form(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         with _NoCopies():
             return revert_weight_conversion(self._model, dict(tensors))  # type: ignore[no-any-return]
 
-    def known_as(self, name: str) -> str | None:
-        """Old checkpoints leave out the base model's prefix."""
+    def resolve_name(self, name: str) -> str | None:
+        """Return the model's name for a tensor, if it has one. Old checkpoints leave out the base model's prefix."""
         candidates = (name, f"{self._model.base_model_prefix}.{name}")
-        return next((each for each in candidates if each in self.own or each in self.stored), None)
+        return next((each for each in candidates if each in self.module_shapes or each in self.stored_shapes), None)
 
     def ignores(self, name: str) -> bool:
         return any(re.search(pattern, name) for pattern in self._ignored)
 
     def views(self, model: Any) -> dict[str, torch.Tensor]:
-        """For each stored name, the part of a live model's memory that holds it."""
+        """Return, for each stored name, the view of a live model's memory that holds it."""
         state = model.state_dict()
         storages = {tensor.untyped_storage().data_ptr() for tensor in state.values()}
         views = self.stored_form(state)

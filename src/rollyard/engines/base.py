@@ -1,6 +1,5 @@
 """The interface that every back end implements. `rollyard.engines.contract` tests it."""
 
-import re
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
@@ -10,29 +9,28 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rollyard.engines.control import Control
-from rollyard.errors import Failed, Refused
+from rollyard.errors import Failed, Refused, SetupError
 from rollyard.seeds import mix
 from rollyard.types import NO_TOKENS, Image, Load, Role, Sampling, Tokens
 
 
 @dataclass(slots=True)
 class Request:
-    """One stretch of one sample. `sampling.max_tokens` and `sampling.seed` give way to the fields here."""
+    """One call to an engine for one sample. `max_tokens` and `seed` here override those in `sampling`."""
 
     id: str
     prompt: Tokens  # the same object for all samples of a group
     sampling: Sampling
     max_tokens: int
     sample_seed: int
-    response: Tokens = field(default_factory=NO_TOKENS.view)  # what has followed the prompt so far
+    response: Tokens = field(default_factory=NO_TOKENS.view)  # the context after the prompt
     cache_salt: str | None = None  # requests with different salts share no cache
-    images: Sequence[Image] = ()  # placed within the prompt and the response together
-    handoff: dict[str, Any] | None = None  # from a prefill replica, which has computed its context
+    images: Sequence[Image] = ()  # their positions count through the prompt and the response
+    handoff: dict[str, Any] | None = None  # from the prefill replica that has computed the context
 
     @property
     def seed(self) -> int:
-        """For an engine that takes one seed for a request: a continuation must not reuse earlier noise."""
+        """The seed of this request. It differs for a continuation, which must not reuse the earlier noise."""
         return mix(self.sample_seed, len(self.response))
 
     @property
@@ -41,7 +39,7 @@ class Request:
 
     @property
     def marked_ids(self) -> list[int]:
-        """With one token for each image, for an engine that expands them itself."""
+        """The context with one placeholder token for each image, for an engine that expands images itself."""
         ids = self.token_ids
         for image in reversed(self.images):
             ids[image.start : image.end] = [image.mark]
@@ -74,7 +72,7 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Something about a replica, with the flag that mends it. An error stops a run; a note is for `doctor` only."""
+    """A remark on a replica's setup, with its remedy. An error stops a run, and only `doctor` shows a note."""
 
     level: Literal["note", "warning", "error"]
     text: str
@@ -82,7 +80,7 @@ class Finding:
 
 @dataclass(slots=True, kw_only=True)
 class Info:
-    """What a replica is. None means that it does not say."""
+    """A replica's description of itself. A field is None where the replica does not report it."""
 
     kind: str
     version: str | None = None
@@ -99,6 +97,39 @@ class Info:
     images_remedy: str = "use an engine and a model that do"
     role: Role | None = None
     needs_prefill: bool = False  # it computes no context itself
+
+
+class Control(ABC):
+    """Changes a replica's weights. An update calls `pause`, `load` and `resume`, in that order.
+
+    A method that raises `Refused` must have left the weights unchanged. The caller applies the timeouts.
+    """
+
+    @abstractmethod
+    async def label(self) -> str | None:
+        """Return the version label of the loaded weights. After a restart it must be the initial label again."""
+
+    @abstractmethod
+    async def pause(self, flush: bool) -> None:
+        """Freeze the running requests. With `flush`, drop the KV cache too. It may be called twice in a row."""
+
+    @abstractmethod
+    async def load(self, folder: str, label: str) -> None:
+        """Load a safetensors checkpoint and give it this label. Raise if the engine restarted meanwhile."""
+
+    @abstractmethod
+    async def resume(self) -> None: ...
+
+    def can_freeze(self, out: Output) -> bool:
+        """Return whether all of this request's tokens reach `out` during a pause. If not, it is aborted first."""
+        return False
+
+    async def sleep(self, discard: bool) -> None:
+        """Pause, and free the accelerator's memory. With `discard`, no copy of the weights need be kept."""
+        raise SetupError("cannot sleep")
+
+    async def wake(self, weights_only: bool) -> None:  # noqa: B027
+        """Take that memory again, or only enough of it for a load. `resume` follows a full wake-up."""
 
 
 class Engine(ABC):
@@ -127,27 +158,17 @@ class Engine(ABC):
         """Make that `generate` return soon, with its tokens and the finish `abort`. An unknown id is no error."""
 
     async def prefill(self, request: Request, out: Output, hand_over: Callable[[dict[str, Any]], None]) -> None:
-        """Compute the context for another replica, and end as `generate` does. The tokens in `out` are dropped.
+        """Compute the context for a decode replica, and end as `generate` does. The tokens in `out` are dropped.
 
-        It calls `hand_over` with that replica's `Request.handoff` as soon as that request may be sent, if ever.
+        Call `hand_over` with the decode replica's `Request.handoff` as soon as that request may be sent, if ever.
         """
         raise Refused("cannot compute a context for another replica")
 
     def poll(self) -> None:  # noqa: B027
-        """Bring every open request's `Output` up to date, if this engine lets tokens wait."""
+        """Bring every open request's `Output` up to date, if this engine buffers tokens."""
 
     async def load(self) -> Load:
         return Load()
 
     async def close(self) -> None:  # noqa: B027
         """Free what `start` took, even if it failed."""
-
-
-def check_version(kind: str, version: str | None, oldest: str, newest: str) -> list[Finding]:
-    def release(text: str) -> list[int]:
-        return [int(part) for part in re.findall(r"\d+", text)[:2]]
-
-    if version and release(oldest) <= release(version) <= release(newest):
-        return []
-    supported = oldest if oldest == newest else f"{oldest} to {newest}"
-    return [Finding("warning", f"{kind} {version or 'of unknown version'} is not supported; {kind} {supported} is")]

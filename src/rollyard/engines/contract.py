@@ -17,7 +17,7 @@ PROMPT = np.arange(20, 220, dtype=np.int32)
 
 def _request(tokens: int, seed: int = 1, salt: str | None = None, **sampling: Any) -> Request:
     settings = Sampling(**{"ignore_eos": True, **sampling})
-    return Request(uuid.uuid4().hex, PROMPT, settings, tokens, seed, cache_salt=salt)
+    return Request(uuid.uuid4().hex, PROMPT, settings, max_tokens=tokens, sample_seed=seed, cache_salt=salt)
 
 
 async def _run(engine: Engine, request: Request) -> Output:
@@ -25,7 +25,7 @@ async def _run(engine: Engine, request: Request) -> Output:
     return out
 
 
-async def _begin(engine: Engine) -> tuple[Request, Output, asyncio.Task[None]]:
+async def _start_long_request(engine: Engine) -> tuple[Request, Output, asyncio.Task[None]]:
     request, out = _request(300), Output()
     task = asyncio.create_task(engine.generate(request, out))
     while len(out.tokens) < 2 and not task.done():
@@ -41,6 +41,8 @@ async def _until_idle(engine: Engine) -> None:
 
 
 class EngineContract:
+    """The checks of `Engine`'s docstrings. Set a flag to False if the engine lacks that feature."""
+
     honours_seeds = True
     counts_cached_tokens = True
 
@@ -62,9 +64,9 @@ class EngineContract:
 
     async def test_a_stop_token_ends_the_turn_and_is_kept(self, engine: Engine) -> None:
         await engine.start()
-        free = await _run(engine, _request(6, temperature=0))
-        out = await _run(engine, _request(6, temperature=0, ignore_eos=False, stop_token_ids=[free.tokens[3]]))
-        assert out.finish == "stop" and out.tokens == free.tokens[: free.tokens.index(free.tokens[3]) + 1]
+        whole = await _run(engine, _request(6, temperature=0))
+        out = await _run(engine, _request(6, temperature=0, ignore_eos=False, stop_token_ids=[whole.tokens[3]]))
+        assert out.finish == "stop" and out.tokens == whole.tokens[: whole.tokens.index(whole.tokens[3]) + 1]
 
     async def test_a_continuation_goes_on_from_its_tokens(self, engine: Engine) -> None:
         await engine.start()
@@ -85,10 +87,10 @@ class EngineContract:
     async def test_settings_stay_with_their_request(self, engine: Engine) -> None:
         await engine.start()
         alone = await _run(engine, _request(6, temperature=0))
-        beside, _ = await asyncio.gather(
+        batched, _ = await asyncio.gather(
             _run(engine, _request(6, temperature=0)), _run(engine, _request(9, temperature=2))
         )
-        assert beside.tokens == alone.tokens
+        assert batched.tokens == alone.tokens
 
     async def test_logprobs_include_the_temperature(self, engine: Engine) -> None:
         await engine.start()
@@ -103,7 +105,7 @@ class EngineContract:
 
     async def test_an_abort_keeps_the_tokens(self, engine: Engine) -> None:
         await engine.start()
-        request, out, task = await _begin(engine)
+        request, out, task = await _start_long_request(engine)
         seen = out.tokens[:]
         await engine.abort(request.id)
         await task
@@ -113,7 +115,7 @@ class EngineContract:
 
     async def test_a_cancellation_keeps_the_tokens_and_frees_the_engine(self, engine: Engine) -> None:
         await engine.start()
-        _, out, task = await _begin(engine)
+        _, out, task = await _start_long_request(engine)
         task.cancel()
         await asyncio.wait([task])
         kept = len(out.tokens)

@@ -1,14 +1,14 @@
-"""The interface for changing a replica's weights. All that it is given is plain data, but for handles in process."""
+"""The types of a weight update that sends tensors, shared by the trainer's side, the fleet and the engines.
 
-from abc import ABC, abstractmethod
+They are plain data that can cross processes. The exception is `Bucket.handles` for an engine in this process.
+"""
+
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from rollyard.engines.base import Control as Control
 from rollyard.errors import SetupError
-
-if TYPE_CHECKING:
-    from rollyard.engines.base import Output
-
 
 UpdateMode = Literal["keep", "recompute", "drain"]
 
@@ -21,17 +21,19 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReceiverTraits:
+    """What the sender must know about a replica to choose and prepare a transport."""
+
     protocol: str | None = None  # how it takes tensors other than from a folder
     host: str | None = None  # None if it is in this process, or a child of it
     dtype: str | None = None
     workers: int = 1  # processes that each need the tensors
-    applies_changes: bool = False
+    applies_changes: bool = False  # it can apply a delta
     copies_ties: bool = False  # it holds a tied tensor once for each name, and reloads only those that it is given
 
 
 @dataclass(frozen=True, slots=True)
 class Rendezvous:
-    """A process group in which the trainer has rank 0."""
+    """The address of a process group in which the trainer has rank 0."""
 
     name: str
     address: str
@@ -39,74 +41,51 @@ class Rendezvous:
     size: int
     backend: str
 
+    def init_fields(self, rank: int) -> dict[str, Any]:
+        """Return the fields with which both vLLM and SGLang join it."""
+        return {"master_address": self.address, "master_port": self.port, "rank_offset": rank, "world_size": self.size}
+
 
 @dataclass(frozen=True, slots=True)
 class Bucket:
-    """Tensors that are about to be broadcast in `group`, or else that `handles` stand for."""
+    """Describes tensors that are about to be broadcast in `group`, or else are shared through `handles`."""
 
     specs: list[TensorSpec]
     group: str | None = None
     handles: Any = None
 
-
-class Control(ABC):
-    """An update is `pause`, `load`, `resume`. A method that raises `Refused` has left the weights as they were.
-
-    None needs a time limit of its own.
-    """
-
-    @abstractmethod
-    async def label(self) -> str | None:
-        """The label of the loaded weights. A restart must bring back the first one."""
-
-    @abstractmethod
-    async def pause(self, flush: bool) -> None:
-        """Freeze the running requests. With `flush`, nothing cached is used after the load. It may be repeated."""
-
-    @abstractmethod
-    async def load(self, folder: str, label: str) -> None:
-        """Load a safetensors checkpoint and give it this label. It raises if the engine restarted meanwhile."""
-
-    @abstractmethod
-    async def resume(self) -> None: ...
-
-    def can_freeze(self, out: "Output") -> bool:
-        """Whether every token that this request has at a pause reaches `out` during it. If not, it is aborted first."""
-        return False
-
-    async def sleep(self, discard: bool) -> None:
-        """Pause, and free the accelerator's memory. With `discard`, no copy of the weights need be kept."""
-        raise SetupError("cannot sleep")
-
-    async def wake(self, weights_only: bool) -> None:  # noqa: B027
-        """Take that memory again, or only enough of it for a load. `resume` follows a whole waking."""
+    def columns(self) -> tuple[list[str], list[str], list[list[int]]]:
+        """Return the tensors' names, dtypes and shapes."""
+        return [s.name for s in self.specs], [s.dtype for s in self.specs], [list(s.shape) for s in self.specs]
 
 
 class Receiver(Control):
-    """A control of ours, which also takes tensors: `begin`, any number of `receive` and `end` stand for `load`."""
+    """A built-in control. It may take tensors too: `begin`, any number of `receive`, and `end` then replace `load`."""
 
     @abstractmethod
     async def traits(self) -> ReceiverTraits: ...
 
     async def join(self, group: Rendezvous, rank: int) -> None:
-        """Its workers take the ranks from this one on, and leave any earlier group."""
+        """Make the replica's workers leave any earlier group, and join this one from `rank` on."""
         raise SetupError("takes no broadcast")
 
-    @abstractmethod
-    async def begin(self, broadcast: bool) -> None: ...
+    async def begin(self, broadcast: bool) -> None:
+        raise SetupError("takes weights only from a folder")
 
-    @abstractmethod
-    async def receive(self, bucket: Bucket) -> None: ...
+    async def receive(self, bucket: Bucket) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
-    async def end(self, label: str) -> None: ...
+    async def end(self, label: str) -> None:
+        raise NotImplementedError
 
     async def load_changes(self, file: str, label: str) -> None:
-        """Only if its traits say so."""
+        """Apply a delta file. It is called only if the traits have `applies_changes`."""
         raise NotImplementedError
 
 
 class UpdateTarget(NamedTuple):
+    """A replica that an update would reach."""
+
     replica: int
     name: str
     starts: int  # changes whenever it may have restarted
@@ -114,6 +93,8 @@ class UpdateTarget(NamedTuple):
 
 
 class UpdatePlan(NamedTuple):
+    """The state of the fleet just before an update."""
+
     version: int
     models: tuple[str, ...]
     folder: str | None  # of the current weights
@@ -125,7 +106,9 @@ class UpdatePlan(NamedTuple):
 
 
 class UpdateOutcome(NamedTuple):
+    """The fleet's report of a finished update. Its dictionaries are keyed by the replica's name."""
+
     version: int
     paused_s: dict[str, float]
     missed: dict[str, str]
-    by_changes: bool  # whether no replica read more than those
+    by_changes: bool  # whether every replica applied the delta, and none read the whole folder

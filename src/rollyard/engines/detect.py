@@ -1,4 +1,4 @@
-"""A URL whose program is not known yet. It is found out at each start, as a server may come up late, or change."""
+"""The engine for a URL that was given without a back end."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +12,13 @@ from rollyard.engines.vllm.server import VllmServer
 from rollyard.types import Load
 
 
-class Server(Engine):
+class DetectedServer(Engine):
+    """Delegates to the adapter that fits. It detects that at each start, as a server may come up late or change."""
+
     def __init__(
-        self,
-        url: str,
-        *,
-        api_key: str | None = None,
-        admin_key: str | None = None,
-        seeds: bool | None = None,
-        experts_per_token: int | None = None,
+        self, url: str, *, seeds: bool | None = None, experts_per_token: int | None = None, **keys: str | None
     ) -> None:
-        self._connection = Connection(url, api_key, admin_key)
+        self._connection = Connection(url, **keys)
         super().__init__(self._connection.name)
         self._sglang = SglangServer(self._connection, seeds=seeds, experts_per_token=experts_per_token)
         self._vllm = VllmServer(self._connection, seeds=seeds)
@@ -30,8 +26,11 @@ class Server(Engine):
         self.adapter: HttpEngine = self._vllm
 
     async def start(self) -> Info:
-        found = await model_info(self._connection)
-        self.adapter = self._embedded if "rollyard" in found else self._sglang if found else self._vllm
+        info = await model_info(self._connection)
+        if "rollyard" in info:
+            self.adapter = self._embedded
+        else:
+            self.adapter = self._sglang if info else self._vllm
         self.control = self.adapter.control
         return await self.adapter.start()
 

@@ -1,15 +1,15 @@
-"""One address, such as Envoy's, that passes each request on to some replica of a pool."""
+"""The engine for a proxy, such as Envoy, that forwards each request to some replica of a pool."""
 
 from collections.abc import Sequence
 
 from rollyard.engines.base import Engine, Info, Output, Request
-from rollyard.engines.detect import Server
+from rollyard.engines.detect import DetectedServer
 from rollyard.engines.http import Connection, HttpEngine
 from rollyard.types import Load
 
 
 class Gateway(Engine):
-    """It is spoken to as its replicas are, and an abort goes to them all. `front` must come before any request."""
+    """Sends requests to the proxy in its replicas' protocol, and aborts to all of the replicas directly."""
 
     def __init__(self, address: str, api_key: str | None) -> None:
         self._connection = Connection(address, api_key)
@@ -17,9 +17,10 @@ class Gateway(Engine):
         self._adapter: HttpEngine | None = None
 
     def front(self, engines: Sequence[Engine]) -> None:
-        behind = [each for engine in engines if isinstance(each := _adapter_of(engine), HttpEngine)]
-        if behind:
-            self._adapter = behind[0].through(self._connection, behind, self._adapter)
+        """Set the replicas behind the proxy. Call it before the first request."""
+        adapters = [engine.adapter if isinstance(engine, DetectedServer) else engine for engine in engines]
+        if replicas := [adapter for adapter in adapters if isinstance(adapter, HttpEngine)]:
+            self._adapter = replicas[0].for_gateway(self._connection, replicas, self._adapter)
 
     async def start(self) -> Info:
         return Info(kind="gateway")
@@ -36,12 +37,8 @@ class Gateway(Engine):
         self._connection.poll()
 
     async def load(self) -> Load:
-        """A counter that stands still, since a probe that one replica answers says nothing of another."""
+        """Report a constant token count, so that no probe is sent: one replica's answer says nothing of another."""
         return Load(tokens=0)
 
     async def close(self) -> None:
         await self._connection.close()
-
-
-def _adapter_of(engine: Engine) -> Engine:
-    return engine.adapter if isinstance(engine, Server) else engine

@@ -1,7 +1,7 @@
-"""HTTP to one replica: no cap on connections, no limit on a request's time, and cheap streams.
+"""The HTTP client for one replica. It has no cap on connections and no timeout on a request.
 
-A stream is not woken for each event. Its bytes gather in aiohttp's buffer and are parsed together, on a shared
-tick and at its end, which costs a fraction of the CPU and delays no finished request.
+No task wakes for each event of a stream. The bytes collect in aiohttp's buffer and are parsed together, on a shared
+tick and at the stream's end. That saves CPU, and delays no finished request.
 """
 
 import asyncio
@@ -25,13 +25,14 @@ from rollyard.types import NO_TOKENS
 
 CONTROL_TIMEOUT_S = 10.0
 TICK_S = 0.1
-READS_PER_TICK = 8  # streams take turns, so a crowded replica costs no more than a quiet one
+STREAMS_PER_TICK = 8  # round robin, so a tick costs the same however many streams are open
 BUFFER_BYTES = 1 << 24  # aiohttp stops reading a socket when its buffer is full; the tick empties it long before
-DROP_S = 0.05
-IDLE_S = 4.0  # under uvicorn's 5 s, after which the server closes an idle connection
+DISCONNECT_WAIT_S = 0.05
+KEEPALIVE_S = 4.0  # under uvicorn's 5 s, after which the server closes an idle connection
 
+Series = list[tuple[str, float]]  # the labels and the value of each line of one metric
 _encode = msgspec.json.Encoder().encode
-_SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(\{.*\})? +(\S+)", re.MULTILINE)
+_METRIC_LINE = re.compile(r"^([a-zA-Z_:][\w:]*)(\{.*\})? +(\S+)", re.MULTILINE)
 
 
 class WrongRoute(Unavailable):
@@ -39,7 +40,7 @@ class WrongRoute(Unavailable):
 
 
 class Forbidden(WrongRoute):
-    """A route for administrators wants another key."""
+    """An admin route needs another key."""
 
 
 def normal_url(address: str) -> str:
@@ -54,6 +55,7 @@ def normal_url(address: str) -> str:
 
 
 def error_for(status: int | None, message: str) -> RollyardError:
+    """Return the engine error that an HTTP status stands for."""
     if status in (400, 413, 422):
         return Refused(message)
     if status in (403, 404, 405):
@@ -63,7 +65,7 @@ def error_for(status: int | None, message: str) -> RollyardError:
     return Unavailable(message) if status in (429, 502, 503) else Failed(message)
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         found = msgspec.json.decode(body)
         while isinstance(found, dict):
@@ -73,34 +75,37 @@ def _message(body: bytes) -> str:
     return str(found).strip()[:500]
 
 
-def _socket(address: Any) -> socket.socket:
-    """Keep-alive probes find a peer that vanished, which no time limit here would."""
-    made = socket.socket(*address[:3])
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+def _keepalive_socket(address: Any) -> socket.socket:
+    """Make a socket with TCP keep-alive. Requests have no timeout, so nothing else notices a vanished peer."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):
-        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-    return made
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    return sock
 
 
-class _Stream:
-    """Hands the data of the complete server-sent events in a response's buffer to `parse`."""
+class _EventStream:
+    """Passes the data of the complete server-sent events in a response's buffer to `parse`."""
 
-    __slots__ = ("_content", "_parse", "_rest")
+    __slots__ = ("_content", "_parse", "_partial_line")
 
     def __init__(self, content: aiohttp.StreamReader, parse: Callable[[list[bytes]], None]) -> None:
-        self._content, self._parse, self._rest = content, parse, b""
+        self._content, self._parse, self._partial_line = content, parse, b""
 
     def drain(self) -> bool:
-        if len(buffer := self._content._buffer) > 1:  # aiohttp would take them out one by one, in Python
+        """Parse what has arrived, and return whether there was anything."""
+        # This uses aiohttp's private members, so pyproject.toml allows only the releases that were tested. The public
+        # `read_nowait` raises once the connection is lost, though tokens are still buffered, and a task that awaits
+        # `readany` loses none but costs over half as much CPU again for each token.
+        if len(buffer := self._content._buffer) > 1:  # aiohttp would take the chunks out one by one, in Python
             joined = b"".join(buffer)
             buffer.clear()
             buffer.append(joined)
-        # The public read raises once the connection is lost, though tokens may still wait in the buffer.
         data = self._content._read_nowait(-1)
         if not data:
             return False
-        lines = io.BytesIO(self._rest + data).readlines()  # several times as fast as `split`
-        self._rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
+        lines = io.BytesIO(self._partial_line + data).readlines()  # several times as fast as `split`
+        self._partial_line = b"" if lines[-1].endswith(b"\n") else lines.pop()
         events = [line[5:] for line in lines if line.startswith(b"data:")]
         if events and len(events[-1]) < 12 and b"[DONE]" in events[-1]:
             events.pop()
@@ -111,36 +116,36 @@ class _Stream:
             raise Failed(f"sent a reply that cannot be read: {error}") from error
         return True
 
-    def tick(self) -> bool:
+    def poll(self) -> bool:
+        """Drain the stream, and raise any error in the task that waits for it."""
         try:
             return self.drain()
         except RollyardError as error:
-            self._parse = _ignore  # what follows a broken event must not be added after the gap
+            self._parse = lambda _: None  # tokens after a broken event would leave a gap
             self._content.set_exception(error)
             return True
 
 
-def _ignore(events: list[bytes]) -> None:
-    pass
-
-
 class Connection:
+    """Makes control calls to one server and reads its streams. It raises only the engine errors."""
+
     def __init__(self, url: str, api_key: str | None = None, admin_key: str | None = None) -> None:
         self.url = normal_url(url)
         self.name, self.host = str(URL(self.url).with_user(None)), URL(self.url).host
         self._key = api_key or os.environ.get("ROLLYARD_API_KEY")
         self._admin_key = admin_key or os.environ.get("ROLLYARD_ADMIN_KEY")
         self._session: aiohttp.ClientSession | None = None
-        self._routes: dict[str, URL] = {}
-        self._streams: dict[_Stream, None] = {}  # in the order of their turns
+        self._urls: dict[str, URL] = {}
+        self._streams: dict[_EventStream, None] = {}  # the next to be polled come first
         self._timer: asyncio.TimerHandle | None = None
 
     @property
-    def _http(self) -> aiohttp.ClientSession:
+    def _client(self) -> aiohttp.ClientSession:
         if self._session is None:
             key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S, socket_factory=_keepalive_socket)
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S, socket_factory=_socket),
+                connector=connector,
                 timeout=aiohttp.ClientTimeout(total=None),
                 headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **key},
                 cookie_jar=aiohttp.DummyCookieJar(),
@@ -156,71 +161,68 @@ class Connection:
         admin: bool = False,
         headers: dict[str, str] | None = None,
     ) -> bytes:
-        """A control call: a GET, or a POST of `body`."""
+        """Make a control call: a POST of `body`, or a GET if there is none."""
         method, data = ("GET", None) if body is None else ("POST", _encode(body))
         key = {"Authorization": f"Bearer {self._admin_key}"} if admin and self._admin_key else headers
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                self._http.request(method, self.url + route, data=data, headers=key) as reply,
+                self._client.request(method, self.url + route, data=data, headers=key) as response,
             ):
-                content = await reply.read()
+                content = await response.read()
         except TimeoutError as error:
             raise Unanswered(f"gave no answer to {route} in {CONTROL_TIMEOUT_S:.0f} s") from error
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(f"cannot be reached ({error})") from error
-        if admin and reply.status in (401, 403):
-            raise Forbidden(f"answered {route} with {reply.status}: {_message(content)}")
-        if not reply.ok:
-            if reply.status >= 500:  # vLLM then drops the connection, which the next call must not be sent on
-                await asyncio.sleep(DROP_S)
-            raise error_for(reply.status, f"answered {route} with {reply.status}: {_message(content)}")
+        if admin and response.status in (401, 403):
+            raise Forbidden(f"answered {route} with {response.status}: {_error_message(content)}")
+        if not response.ok:
+            if response.status >= 500:  # vLLM then drops the connection, which the next call must not be sent on
+                await asyncio.sleep(DISCONNECT_WAIT_S)
+            raise error_for(response.status, f"answered {route} with {response.status}: {_error_message(content)}")
         return content
 
     async def get(self, route: str) -> dict[str, Any]:
-        """The object at a route, which is empty where the server has none."""
+        """Return the JSON object at a route, or an empty one if the server has none there."""
         try:
             found = msgspec.json.decode(await self.call(route))
         except (WrongRoute, Refused, Failed, msgspec.DecodeError):
             return {}
         return found if isinstance(found, dict) else {}
 
-    async def metrics(self, *names: str) -> dict[str, list[tuple[str, float]]]:
-        """Labels and value of each series with one of these names. A full parser would cost 100 times as much."""
+    async def metrics(self, *names: str) -> list[Series]:
+        """Return the series of each of these metrics. A full Prometheus parser would cost 100 times as much."""
         try:
             page = (await self.call("/metrics")).decode(errors="replace")
         except (WrongRoute, Refused, Failed):
-            return {}
-        found: dict[str, list[tuple[str, float]]] = {}
-        wanted = "\n".join(line for line in page.splitlines() if line.startswith(names))
-        for name, labels, value in _SAMPLE.findall(wanted):
-            if name in names:
-                found.setdefault(name, []).append((labels, float(value)))
-        return found
+            page = ""
+        matches = _METRIC_LINE.findall("\n".join(line for line in page.splitlines() if line.startswith(names)))
+        return [[(labels, float(value)) for name, labels, value in matches if name == wanted] for wanted in names]
 
     async def stream(
         self, route: str, body: Any, parse: Callable[[list[bytes]], None], headers: dict[str, str] | None = None
     ) -> None:
-        url = self._routes.get(route) or self._routes.setdefault(route, URL(self.url + route))
+        """POST `body`, and pass the response's events to `parse` until it ends, even if it breaks off."""
+        url = self._urls.get(route) or self._urls.setdefault(route, URL(self.url + route))
         try:
-            response = await self._http.post(url, data=_encode(body), headers=headers)
+            response = await self._client.post(url, data=_encode(body), headers=headers)
         except aiohttp.ClientConnectorError as error:
             raise Unreachable(f"cannot be reached ({error})") from error
         except (aiohttp.ClientError, OSError) as error:
             raise Failed(f"dropped the connection ({describe(error)})") from error
         content = response.content
-        stream = _Stream(content, parse)
+        stream = _EventStream(content, parse)
         try:
             if response.status != 200:
-                raise error_for(response.status, f"answered {response.status}: {_message(await response.read())}")
+                raise error_for(response.status, f"answered {response.status}: {_error_message(await response.read())}")
             self._streams[stream] = None
             self._timer = self._timer or asyncio.get_running_loop().call_later(TICK_S, self._tick)
             try:
-                if lost := content.exception():
-                    raise lost
+                if earlier_error := content.exception():
+                    raise earlier_error
                 await content.wait_eof()
             except BaseException:
-                stream.tick()
+                stream.poll()
                 raise
             stream.drain()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
@@ -228,14 +230,14 @@ class Connection:
         finally:
             self._streams.pop(stream, None)
             if not content.is_eof():
-                response.close()  # hanging up is what makes the engine drop the request
+                response.close()  # closing the connection is what makes the engine drop the request
 
     def poll(self) -> None:
         for stream in self._streams:
-            stream.tick()
+            stream.poll()
 
     def _tick(self) -> None:
-        for stream in list(itertools.islice(filter(_Stream.tick, self._streams), READS_PER_TICK)):
+        for stream in list(itertools.islice(filter(_EventStream.poll, self._streams), STREAMS_PER_TICK)):
             self._streams[stream] = self._streams.pop(stream)
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick) if self._streams else None
 
@@ -248,30 +250,31 @@ class Connection:
 
 
 class HttpEngine(Engine):
-    """What the HTTP adapters share: a connection, the context as JSON, and an abort that always ends the request."""
+    """The base of the HTTP adapters. It encodes the context, and makes sure that an abort ends the request."""
 
     def __init__(self, url: str | Connection, *, api_key: str | None = None, admin_key: str | None = None) -> None:
         self.connection = url if isinstance(url, Connection) else Connection(url, api_key, admin_key)
         super().__init__(self.connection.name)
         self._prompt, self._prompt_json = NO_TOKENS, b"[]"
-        self._open: dict[str, asyncio.Timeout] = {}
-        self._behind: Sequence[HttpEngine] = ()
+        self._deadlines: dict[str, asyncio.Timeout] = {}  # of the open requests; only an abort sets one
+        self._replicas: Sequence[HttpEngine] = ()  # those behind it, if it sends to a gateway
 
-    def through(
-        self, connection: Connection, behind: Sequence["HttpEngine"], earlier: "HttpEngine | None"
+    def for_gateway(
+        self, connection: Connection, replicas: Sequence["HttpEngine"], previous: "HttpEngine | None"
     ) -> "HttpEngine":
-        """One like it for a gateway to these replicas, which takes over the open requests of an earlier such one."""
-        twin = copy.copy(self)
-        twin.connection, twin._behind, twin._open = connection, behind, earlier._open if earlier else {}
-        return twin
+        """Return a copy that sends to a gateway to `replicas`, and takes over the open requests of `previous`."""
+        adapter = copy.copy(self)
+        adapter.connection, adapter._replicas = connection, replicas
+        adapter._deadlines = previous._deadlines if previous else {}
+        return adapter
 
     @abstractmethod
     async def _stream(self, request: Request, out: Output) -> None: ...
 
     @abstractmethod
-    async def _ask_to_abort(self, request_id: str) -> None: ...
+    async def _send_abort(self, request_id: str) -> None: ...
 
-    def _context(self, request: Request) -> msgspec.Raw:
+    def _context_json(self, request: Request) -> msgspec.Raw:
         if request.images:
             return msgspec.Raw(_encode(request.marked_ids))
         if request.prompt is not self._prompt:  # a group's samples start one after another
@@ -282,7 +285,7 @@ class HttpEngine(Engine):
 
     async def generate(self, request: Request, out: Output) -> None:
         try:
-            async with asyncio.timeout(None) as self._open[request.id]:
+            async with asyncio.timeout(None) as self._deadlines[request.id]:
                 await self._stream(request, out)
         except TimeoutError:
             out.finish = out.finish or "abort"
@@ -290,20 +293,20 @@ class HttpEngine(Engine):
             if not out.finish:
                 raise
         finally:
-            del self._open[request.id]
+            del self._deadlines[request.id]
         if not out.finish:
             raise Failed("ended the stream before the request had finished")
 
     async def abort(self, request_id: str) -> None:
-        """Ask the server, whose last event has the weight versions. Hang up if it cannot be asked or does nothing."""
+        """Ask the server first, as its last event has the weight versions. Disconnect if that does nothing."""
         grace_s = 2.0
-        if request_id in self._open:
+        if request_id in self._deadlines:
             try:
-                await asyncio.gather(*(engine._ask_to_abort(request_id) for engine in self._behind or [self]))
+                await asyncio.gather(*(engine._send_abort(request_id) for engine in self._replicas or [self]))
             except RollyardError:
                 grace_s = 0.0
-        if (limit := self._open.get(request_id)) and limit.when() is None:
-            limit.reschedule(asyncio.get_running_loop().time() + grace_s)
+        if (deadline := self._deadlines.get(request_id)) and deadline.when() is None:
+            deadline.reschedule(asyncio.get_running_loop().time() + grace_s)
 
     def poll(self) -> None:
         self.connection.poll()
@@ -312,5 +315,5 @@ class HttpEngine(Engine):
         await self.connection.close()
 
 
-def total(series: list[tuple[str, float]] | None) -> int | None:
-    return None if series is None else int(sum(value for _, value in series))
+def total(series: Series) -> int | None:
+    return int(sum(value for _, value in series)) if series else None

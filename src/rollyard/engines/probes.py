@@ -1,4 +1,4 @@
-"""Tiny requests that find what a replica's own account cannot show. A probe that gets no answer means "unknown"."""
+"""One-token requests that find out what a replica does not report. A result of None means unknown."""
 
 import asyncio
 import re
@@ -17,29 +17,29 @@ _PROMPTS = [
     np.arange(start, start + 7 * step, step, dtype=np.int32) for start, step in ((11, 7), (60, -6), (5, 9), (30, 4))
 ]
 _GREEDY = Sampling(temperature=0.0, ignore_eos=True)
-_COLD = Sampling(temperature=0.02, ignore_eos=True)
+_NEAR_ZERO = Sampling(temperature=0.02, ignore_eos=True)
 
 
-async def _ask(engine: Engine, prompt: int, sampling: Sampling, timeout_s: float) -> Output:
-    out = Output()
+async def _generate_one(engine: Engine, prompt: int, sampling: Sampling, timeout_s: float) -> Output:
+    salt, out = uuid.uuid4().hex, Output()  # the cache may be from earlier weights
+    request = Request(salt, _PROMPTS[prompt], sampling, max_tokens=1, sample_seed=prompt, cache_salt=salt)
     async with asyncio.timeout(timeout_s):
-        name = uuid.uuid4().hex  # also its salt, as a cache may be from earlier weights
-        await engine.generate(Request(name, _PROMPTS[prompt], sampling, 1, prompt, cache_salt=name), out)
+        await engine.generate(request, out)
     return out
 
 
 async def first_token(engine: Engine, prompt: int = 0, sampling: Sampling = _GREEDY) -> Output | None:
     try:
-        out = await _ask(engine, prompt, sampling, TIMEOUT_S)
+        out = await _generate_one(engine, prompt, sampling, TIMEOUT_S)
     except (RollyardError, TimeoutError):
         return None
     return out if out.tokens else None
 
 
 async def answers(engine: Engine, timeout_s: float) -> bool | None:
-    """Whether the replica makes a token now."""
+    """Return whether the replica generates a token now."""
     try:
-        return bool((await _ask(engine, 0, _GREEDY, timeout_s)).tokens)
+        return bool((await _generate_one(engine, 0, _GREEDY, timeout_s)).tokens)
     except Refused:
         return None
     except (RollyardError, TimeoutError):
@@ -47,9 +47,9 @@ async def answers(engine: Engine, timeout_s: float) -> bool | None:
 
 
 async def follows_temperature(engine: Engine) -> bool | None:
-    """Greedy decoding reports the plain logprob. Near zero temperature, the same token's must be close to 0."""
+    """Return whether logprobs include the temperature: near zero, the greedy token's logprob must move to 0."""
     for prompt in range(len(_PROMPTS)):
-        plain, cold = await asyncio.gather(first_token(engine, prompt), first_token(engine, prompt, _COLD))
+        plain, cold = await asyncio.gather(first_token(engine, prompt), first_token(engine, prompt, _NEAR_ZERO))
         if plain is None or cold is None:
             return None
         if plain.tokens == cold.tokens and plain.logprobs[0] < -0.05:
@@ -63,14 +63,14 @@ async def fingerprint(engine: Engine) -> list[tuple[int, float]] | None:
 
 
 def same_answers(one: list[tuple[int, float]], other: list[tuple[int, float]]) -> bool:
-    """Half precision moves a logprob by a few hundredths and may swap two close tokens; other weights do more."""
+    """Compare two fingerprints. Half precision shifts a logprob a little and may swap two close tokens."""
     pairs = list(zip(one, other, strict=True))
     drift = np.mean([abs(a[1] - b[1]) for a, b in pairs])
     return bool(drift < 0.2) and any(a[0] == b[0] for a, b in pairs)
 
 
 def model_keys(names: Iterable[str]) -> set[str]:
-    """`org/name`, a folder called `name` and its snapshot in the hub's cache are taken to be one model."""
+    """Normalise model names, so that `org/name`, a folder `name` and its snapshot in the hub's cache are equal."""
     keys = set()
     for name in names:
         cached = re.search(r"models--[^/]+?--([^/]+)/snapshots/", name)

@@ -1,26 +1,69 @@
-"""What vLLM's and SGLang's protocols spell the same way."""
+"""Helpers that the adapters share, over HTTP and in process."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from packaging.version import InvalidVersion, Version
 
-from rollyard.engines.base import Request
-from rollyard.errors import Refused
+from rollyard.engines.base import Finding, Output, Request
+from rollyard.errors import Failed, Refused, RollyardError, describe
 from rollyard.types import Sampling
 
 
 class WeightSpan(msgspec.Struct, gc=False):
+    """The weight version of a request's tokens from `start` on."""
+
     version: str
     start: int
 
 
 class StreamError(msgspec.Struct, gc=False):
+    """An error that a server reports inside a stream."""
+
     message: str = ""
     code: int | None = None
 
 
+def parse_release(version: str | None) -> tuple[int, ...]:
+    """Return a version's release numbers, without any dev or local part. Text that is no version has none."""
+    try:
+        return Version(str(version)).release
+    except InvalidVersion:
+        return ()
+
+
+def check_version(kind: str, version: str | None, oldest: str, newest: str) -> list[Finding]:
+    """Warn unless the engine's minor release is between these two, both included."""
+    if parse_release(oldest) <= parse_release(version)[:2] <= parse_release(newest):
+        return []
+    supported = oldest if oldest == newest else f"{oldest} to {newest}"
+    return [Finding("warning", f"{kind} {version or 'of unknown version'} is not supported; {kind} {supported} is")]
+
+
+@contextlib.contextmanager
+def engine_errors(prefix: str = "failed", refusals: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turn the exceptions of an engine in this process into `Failed`, or into `Refused` if they are `refusals`."""
+    try:
+        yield
+    except RollyardError:
+        raise
+    except refusals as error:
+        raise Refused(f"refused the request: {error}") from error
+    except Exception as error:
+        reason = error if str(error) else error.__cause__ or error  # vLLM wraps errors in one without a message
+        raise Failed(f"{prefix} with {describe(reason)}") from error
+
+
+def record_version(out: Output, start: int, label: str) -> None:
+    """Record that the tokens from `start` on come from these weights."""
+    if not (out.versions and out.versions[-1][1] == label):
+        out.versions = [*out.versions, (start, label)]
+
+
 def check_expansion(request: Request, ids: list[int] | None = None, count: int | None = None) -> None:
-    """An engine expands each image's mark itself. Unless it gets our tokens, its logprobs are for another context."""
+    """Check that the engine expanded the images to our tokens. Otherwise its logprobs are for another context."""
     ours = len(request.prompt) + len(request.response)
     if count not in (None, ours) or (ids is not None and ids != request.token_ids):
         raise Refused(
@@ -41,5 +84,5 @@ def sampling_fields(sampling: Sampling) -> dict[str, Any]:
         "stop": list(sampling.stop),
         "stop_token_ids": list(sampling.stop_token_ids),
         "ignore_eos": sampling.ignore_eos,
-        "skip_special_tokens": False,  # a stop string may spell one
+        "skip_special_tokens": False,  # a stop string may contain a special token
     }

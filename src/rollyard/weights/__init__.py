@@ -1,1 +1,1 @@
-"""From a trainer's tensors to every replica. Only `shipment` and `sender` import without torch."""
+"""Sends a trainer's weights to every replica. Only `update` and `sender` import without torch."""

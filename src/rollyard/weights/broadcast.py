@@ -22,15 +22,15 @@ TIMEOUT = datetime.timedelta(seconds=300)
 
 
 class BroadcastGroup:
-    """Made in two steps, as the engines must be told where to meet before `form` waits for them."""
+    """A process group that is made in two steps: the engines must get its `rendezvous` before `form` waits."""
 
     def __init__(self, targets: Sequence[UpdateTarget], device: torch.device) -> None:
         protocols = {target.traits.protocol for target in targets}
         if protocols not in ({"sglang"}, {"vllm"}):
             raise InputError("a broadcast needs a pool that is all vLLM or all SGLang: use the transport 'folder'")
-        self._protocol, self.device, self.members = protocols.pop(), device, members(targets)
+        self.device, self._members = device, _identities(targets)
         self._vllm: Any = None
-        if self._protocol == "vllm":
+        if protocols == {"vllm"}:
             self._vllm = require("vllm.distributed.weight_transfer.nccl_common", "A broadcast to vLLM")
             if device.type != "cuda":
                 raise InputError("vLLM takes a broadcast only over NCCL, from a GPU: use the transport 'folder'")
@@ -41,49 +41,55 @@ class BroadcastGroup:
         self._listener = socket.create_server((address, 0), family=family)
         backend = "nccl" if device.type == "cuda" else "gloo"
         port = self._listener.getsockname()[1]
-        self.meeting = Rendezvous(f"rollyard-{secrets.token_hex(4)}", address, port, size, backend)
+        name = f"rollyard-{secrets.token_hex(4)}"
+        self.rendezvous = Rendezvous(name=name, address=address, port=port, size=size, backend=backend)
         self._group: Any = None
         self._store: Any = None
         if not self._vllm:
             options = {"wait_for_workers": False, "master_listen_fd": self._listener.detach()}
-            self._store = dist.TCPStore(address, self.meeting.port, None, True, TIMEOUT, **options)
+            self._store = dist.TCPStore(address, port, None, True, TIMEOUT, **options)
+
+    def fits(self, targets: Sequence[UpdateTarget], device: torch.device) -> bool:
+        """Return whether it has exactly these replicas, none of which has restarted since."""
+        return self._members == _identities(targets) and self.device == device
 
     def form(self, joining: Future[None]) -> None:
-        """It gives up as soon as an engine refuses to join."""
-        meeting = self.meeting
+        """Wait for the engines' workers to join. Give up as soon as an engine refuses."""
+        name, size = self.rendezvous.name, self.rendezvous.size
         if self._vllm:
             self._listener.close()  # vLLM's own code listens there
-            place = {"master_address": meeting.address, "master_port": meeting.port, "world_size": meeting.size}
+            info = {"master_address": self.rendezvous.address, "master_port": self.rendezvous.port, "world_size": size}
             with torch.cuda.device(self.device):
-                self._group = self._vllm.trainer_init(place)
+                self._group = self._vllm.trainer_init(info)
             return
         assert self._store
         # Over gloo each worker leaves a key, beside the one that counts them all. Over NCCL they answer at once.
-        while self._store.num_keys() < meeting.size and not joining.done():
+        while self._store.num_keys() < size and not joining.done():
             time.sleep(0.01)
         if joining.done():
             joining.result()
-        store = dist.PrefixStore(meeting.name, self._store)
+        store = dist.PrefixStore(name, self._store)
         c10d = dist.distributed_c10d
         # No public call makes a group that has other members than the default one. SGLang makes its side so too.
         self._group, _ = c10d._new_process_group_helper(
-            meeting.size, 0, [], dist.Backend(meeting.backend), store, group_name=meeting.name, timeout=TIMEOUT
+            size, 0, [], dist.Backend(self.rendezvous.backend), store, group_name=name, timeout=TIMEOUT
         )
-        c10d._world.pg_group_ranks[self._group] = {rank: rank for rank in range(meeting.size)}
+        c10d._world.pg_group_ranks[self._group] = {rank: rank for rank in range(size)}
 
     def send(self, tensors: list[torch.Tensor], receiving: Future[list[int]]) -> None:
-        """It gives up once the engines have answered without taking them, where the back end lets it."""
+        """Broadcast the tensors. Give up if an engine has answered without taking them, unless vLLM's code sends."""
         for tensor in tensors:
             tensor = tensor.to(self.device).contiguous()
             if self._vllm:
                 self._group.broadcast(tensor, src=0, stream=torch.cuda.current_stream(self.device))
                 continue
             options = dist.BroadcastOptions()
-            options.rootRank, pause_s = 0, 1e-5
+            options.rootRank = 0
             work = self._group.broadcast([tensor], options)
+            pause_s = 1e-5
             while not work.is_completed():
-                if receiving.done() and len(receiving.result()) < len(self.members):
-                    threading.Thread(target=_outlive, args=(work, self._group), daemon=True).start()
+                if receiving.done() and len(receiving.result()) < len(self._members):
+                    threading.Thread(target=_wait_in_background, args=(work, self._group), daemon=True).start()
                     raise RollyardError("a replica has left the broadcast")
                 time.sleep(pause_s := min(2 * pause_s, 0.002))
             work.wait()
@@ -97,18 +103,18 @@ class BroadcastGroup:
             dist.destroy_process_group(group)
 
 
-def _outlive(work: Any, group: Any) -> None:
-    """Whoever lets go of a group last waits for its unfinished broadcast to time out. That must not be the trainer."""
+def _wait_in_background(work: Any, group: Any) -> None:
+    """Hold the group. Its last holder waits for an unfinished broadcast to time out, and the trainer must not."""
     with contextlib.suppress(RuntimeError):
         work.wait()
 
 
-def members(targets: Sequence[UpdateTarget]) -> set[tuple[int, int]]:
+def _identities(targets: Sequence[UpdateTarget]) -> set[tuple[int, int]]:
     return {(target.replica, target.starts) for target in targets}
 
 
 def _address_towards(host: str) -> tuple[socket.AddressFamily, str]:
-    """This machine's address on the route to that host. Connecting a datagram socket sends nothing."""
+    """Return this machine's address on the route to that host. Connecting a datagram socket sends nothing."""
     if address := os.environ.get("ROLLYARD_ADDRESS"):
         return socket.AF_INET6 if ":" in address else socket.AF_INET, address
     family, *_, peer = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))

@@ -1,4 +1,4 @@
-"""Tensors as each engine takes them from a trainer on its own machine. On a GPU they are handles, and not copied."""
+"""Serialises tensors for an engine on the trainer's machine. GPU tensors become IPC handles, and are not copied."""
 
 import base64
 import io
@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from rollyard.checkpoint.parts import Named
+from rollyard.checkpoint.tensors import NamedTensor
+from rollyard.engines.control import UpdateTarget
 from rollyard.errors import InputError
 
 DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
 
 
-def check_handles(protocol: str | None, name: str, device: torch.device) -> None:
-    if protocol is None or (protocol == "vllm" and device.type != "cuda"):
-        raise InputError(f"{name} takes no handles of tensors on {device}: use the transport 'folder'")
+def check_handles(targets: list[UpdateTarget], device: torch.device) -> None:
+    for target in targets:
+        if target.traits.protocol is None or (target.traits.protocol == "vllm" and device.type != "cuda"):
+            raise InputError(f"{target.name} takes no handles of tensors on {device}: use the transport 'folder'")
 
 
-def handles(protocol: str | None, bucket: list[Named]) -> Any:
-    """The bucket must be kept until the engine has answered, and is given tensors of their own storage for that."""
+def make_handles(protocol: str | None, bucket: list[NamedTensor]) -> Any:
+    """Serialise a bucket. It may replace the tensors with copies, so keep it until the engine has answered."""
     if protocol == "embedded":
-        return bucket  # itself, so that emptying it frees the tensors, whoever still has the message
+        return bucket  # not a copy, so that emptying it frees the tensors even if the message is still held
     for index, (name, tensor) in enumerate(bucket):
         # A pickle holds a view's whole storage, and not every allocator's memory can be shared.
         bucket[index] = name, tensor.clone(memory_format=torch.contiguous_format)
@@ -33,7 +35,7 @@ def handles(protocol: str | None, bucket: list[Named]) -> Any:
     if protocol == "vllm":
         pickle.dump([{_uuid(tensor): reduce_tensor(tensor)[1]} for _, tensor in bucket], data)
     else:
-        _ForSglang(data).dump(bucket)
+        _SglangPickler(data).dump(bucket)
     return base64.b64encode(data.getbuffer()).decode()
 
 
@@ -41,8 +43,8 @@ def _uuid(tensor: torch.Tensor) -> str:
     return str(torch.cuda.get_device_properties(tensor.device).uuid)
 
 
-class _ForSglang(pickle.Pickler):
-    """It names a GPU by its UUID, since another process may number the GPUs differently."""
+class _SglangPickler(pickle.Pickler):
+    """Names a GPU by its UUID, because another process may number the GPUs differently."""
 
     def reducer_override(self, value: Any) -> Any:
         if not (isinstance(value, torch.Tensor) and value.is_cuda):

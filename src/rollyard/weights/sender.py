@@ -1,4 +1,4 @@
-"""One update from the trainer's side: what the source is, and which way it goes. It runs in the trainer's thread."""
+"""The trainer's side of a weight update, which chooses the transport. It runs in the trainer's thread."""
 
 import contextlib
 import logging
@@ -6,83 +6,83 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.engines.control import UpdatePlan
 from rollyard.errors import InputError, require
-from rollyard.weights.update import Update, UpdateOptions
+from rollyard.weights.update import FleetCall, PendingUpdate, Update, UpdateOptions, is_adapter
 
 if TYPE_CHECKING:
     from rollyard.weights.transport import TensorTransport
 
 log = logging.getLogger("rollyard")
-Step = Callable[..., Future[Any]]  # starts a method of the fleet's `Updates`, given its name and its arguments
 
 
 class WeightSender:
+    """Sends one update at a time. A checkpoint folder is passed on by its path, which needs no torch here."""
+
     def __init__(self, model: str | None, trust_remote_code: bool) -> None:
-        self._model, self._trust = model, trust_remote_code
-        self._carrier: TensorTransport | None = None
+        self._model, self._trust_remote_code = model, trust_remote_code
+        self._transport: TensorTransport | None = None
         self._lock = threading.Lock()
 
-    def send(self, source: Any, shipment: UpdateOptions, step: Step) -> Update:
+    def send(self, source: Any, options: UpdateOptions, call_fleet: FleetCall) -> Update:
         with self._lock:
-            began, survey = time.monotonic(), step("survey").result()
-            version = survey.version + 1 if shipment.version is None else shipment.version
-            if version < survey.version:
-                log.warning("the weights go back from version %d to %d", survey.version, version)
+            began = time.monotonic()
+            plan = call_fleet("survey").result()
+            version = plan.version + 1 if options.version is None else options.version
+            if version < plan.version:
+                log.warning("the weights go back from version %d to %d", plan.version, version)
             size = None
-            if _goes_unread(source, survey) and shipment.transport in ("auto", "folder"):
+            if _loads_as_it_is(source, plan) and options.transport in ("auto", "folder"):
                 transport, path = "folder", os.path.expanduser(source)
                 path = os.path.abspath(path) if os.path.exists(path) else path
-                outcome = step("load", version, shipment.mode, path).result()
+                outcome = call_fleet("load", version, options.mode, path).result()
             else:
-                transport = _choose(shipment, survey)
-                outcome, size = self._tensors().carry(source, shipment, transport, version, survey, step)
-            return Update(version, transport, time.monotonic() - began, size, outcome.paused_s, outcome.missed)
+                transport = _choose_transport(options, plan)
+                update = PendingUpdate(options=options, plan=plan, version=version, call_fleet=call_fleet)
+                outcome, size = self._tensor_transport().send(source, transport, update)
+            return Update(
+                version=version,
+                transport=transport,
+                seconds=time.monotonic() - began,
+                bytes_sent=size,
+                paused_s=outcome.paused_s,
+                missed=outcome.missed,
+            )
 
     def close(self) -> None:
-        if self._carrier:
-            self._carrier.close()
+        if self._transport:
+            self._transport.close()
 
-    def _tensors(self) -> "TensorTransport":
-        if self._carrier is None:
+    def _tensor_transport(self) -> "TensorTransport":
+        if self._transport is None:
             for package in ("torch", "transformers", "safetensors", "xxhash"):
                 require(package, "Sending tensors", "local")
             from rollyard.weights.transport import TensorTransport
 
-            self._carrier = TensorTransport(self._model, self._trust)
-        return self._carrier
+            self._transport = TensorTransport(self._model, self._trust_remote_code)
+        return self._transport
 
 
-def _goes_unread(source: Any, survey: UpdatePlan) -> bool:
-    """A checkpoint has a tied tensor under one name, so it is written again for an engine that needs them all."""
+def _loads_as_it_is(source: Any, plan: UpdatePlan) -> bool:
+    """Return whether engines can load this path. One that needs both names of a tied tensor gets a new copy."""
     if not isinstance(source, str | os.PathLike) or is_adapter(source):
         return False
-    return not (survey.copies_ties and any(Path(source).expanduser().glob("*.safetensors")))
+    return not (plan.copies_ties and any(Path(source).expanduser().glob("*.safetensors")))
 
 
-def is_adapter(source: Any) -> bool:
-    """A folder with an adapter's config and no model's."""
-    with contextlib.suppress(OSError, TypeError):
-        folder = Path(source).expanduser()
-        return (folder / "adapter_config.json").is_file() and not any(folder.glob("model*.safetensors"))
-    return False
-
-
-def _choose(shipment: UpdateOptions, survey: UpdatePlan) -> str:
-    transport = shipment.transport
+def _choose_transport(options: UpdateOptions, plan: UpdatePlan) -> str:
+    transport = options.transport
     if transport == "auto":
-        here = all(target.traits.protocol == "embedded" for target in survey.targets)
-        transport = "handles" if here and shipment.folder is None else "folder"
-    if transport == "handles" or (transport == "folder" and shipment.folder is None):
-        for target in survey.targets:
+        in_process = all(target.traits.protocol == "embedded" for target in plan.targets)
+        transport = "handles" if in_process and options.folder is None else "folder"
+    if transport == "handles" or (transport == "folder" and options.folder is None):
+        for target in plan.targets:
             if not _is_this_machine(target.traits.host):
-                how = "pass folder= with a folder that both see, or transport='broadcast'"
-                raise InputError(f"{target.name} is on another machine: {how}")
+                remedy = "pass folder= with a folder that both see, or transport='broadcast'"
+                raise InputError(f"{target.name} is on another machine: {remedy}")
     return transport
 
 

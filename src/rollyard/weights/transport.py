@@ -1,4 +1,4 @@
-"""Tensors on their way, by a folder, a broadcast or handles. They are checked before any replica pauses."""
+"""Sends tensors through a folder, a broadcast or IPC handles. They are validated before any replica pauses."""
 
 import contextlib
 import functools
@@ -14,75 +14,72 @@ from typing import Any
 import torch
 import transformers
 
-from rollyard.checkpoint import delta as changes
-from rollyard.checkpoint import lora
+from rollyard.checkpoint import delta, lora
 from rollyard.checkpoint.folder import read_folder, write_folder
-from rollyard.checkpoint.parts import Named, buckets
 from rollyard.checkpoint.schema import ModelSchema
 from rollyard.checkpoint.sources import parts_of
-from rollyard.checkpoint.validation import check, checked, with_ties
+from rollyard.checkpoint.tensors import NamedTensor, buckets
+from rollyard.checkpoint.validation import validate, validated_tensors, with_ties
 from rollyard.engines.control import Bucket, TensorSpec, UpdateOutcome, UpdatePlan, UpdateTarget
 from rollyard.errors import InputError, RollyardError, describe
-from rollyard.weights import broadcast
-from rollyard.weights.handles import check_handles, handles
-from rollyard.weights.sender import Step, is_adapter
-from rollyard.weights.update import DTYPES, UpdateOptions, dtype_name
+from rollyard.weights.broadcast import BroadcastGroup
+from rollyard.weights.handles import check_handles, make_handles
+from rollyard.weights.update import FleetCall, PendingUpdate, dtype_name, is_adapter
 
 log = logging.getLogger("rollyard")
-OWN_CONFIG = "the model"
+SOURCE_MODEL = "the model"  # names a schema that was built from the source's own config
 
 
 class TensorTransport:
-    def __init__(self, model: str | None, trust_remote_code: bool) -> None:
-        self._model, self._trust = model, trust_remote_code
-        self._skeleton: ModelSchema | None = None
-        self._folders: list[Path] = []
-        self._group: broadcast.BroadcastGroup | None = None
+    """Sends updates, and keeps what lasts between them: the schema, the current folder and the process group."""
 
-    def carry(
-        self, source: Any, shipment: UpdateOptions, transport: str, version: int, survey: UpdatePlan, step: Step
-    ) -> tuple[UpdateOutcome, int]:
-        """Returns also the bytes that went to each replica."""
-        parts = None if is_adapter(source) else parts_of(source)
-        if self._skeleton is None or self._skeleton.name == OWN_CONFIG:
-            self._skeleton = self._find_skeleton(survey, parts and parts.config)
-        skeleton = self._skeleton
-        parts = parts or lora.merged_folder(Path(source).expanduser(), self._model, skeleton)
-        if parts.collective and not parts.lent:
+    def __init__(self, model: str | None, trust_remote_code: bool) -> None:
+        self._model, self._trust_remote_code = model, trust_remote_code
+        self._schema: ModelSchema | None = None
+        self._folders: list[Path] = []
+        self._group: BroadcastGroup | None = None
+
+    def send(self, weights: Any, transport: str, update: PendingUpdate) -> tuple[UpdateOutcome, int]:
+        """Return the fleet's report, and the bytes that went to each replica."""
+        source = None if is_adapter(weights) else parts_of(weights)
+        if self._schema is None or self._schema.name == SOURCE_MODEL:
+            self._schema = self._find_schema(update.plan, source and source.config)
+        schema = self._schema
+        source = source or lora.merged_folder(Path(weights).expanduser(), self._model, schema)
+        if source.collective and not source.lent:
             raise InputError("these weights are sharded, so every rank must take part: use a rollyard.SharedYard")
-        if skeleton is None:
-            if parts.padded:
+        if schema is None:
+            if source.padded:
                 raise InputError("Megatron pads the vocabulary: give the yard a model, to know its size")
             _warn_unchecked()
-        check(parts, skeleton)
-        stated = {dtype_name(target.traits.dtype) for target in survey.targets}
-        theirs = stated.pop() if len(stated) == 1 and stated <= set(DTYPES) else None
-        dtype = dtype_name(shipment.dtype) if shipment.dtype else theirs
-        self._tidy(survey.folder)
+        validate(source, schema)
+        dtype = dtype_name(update.options.dtype) if update.options.dtype else update.engine_dtype
+        self._remove_folders(keep=update.plan.folder)
         try:
             with torch.no_grad():
-                tensors = checked(parts, skeleton, dtype)
+                tensors = validated_tensors(source, schema, dtype)
                 if transport == "folder":
-                    if skeleton and survey.copies_ties:
-                        tensors = with_ties(tensors, skeleton)
-                    return self._by_folder(tensors, shipment, version, survey, theirs, step)
-                if parts.shapes is None:  # all of it must have been seen before any of it is sent
-                    tensors = read_folder(str(self._write(tensors, None, version)[0])).tensors(None)
-                return self._in_buckets(tensors, shipment, transport == "broadcast", version, survey, step)
+                    if schema and update.plan.copies_ties:
+                        tensors = with_ties(tensors, schema)
+                    return self._send_folder(tensors, update)
+                if source.shapes is None:  # it can be read only once, and must be validated before any is sent
+                    folder, _ = self._write(tensors, None, update.version)
+                    tensors = read_folder(str(folder)).tensors(None)
+                return self._send_buckets(tensors, update, broadcast=transport == "broadcast")
         except RollyardError:
-            self._tidy(survey.folder)
+            self._remove_folders(keep=update.plan.folder)
             raise
 
     def close(self) -> None:
-        self._tidy(None)
+        self._remove_folders(keep=None)
         self._leave_group()
 
-    def _find_skeleton(self, survey: UpdatePlan, own_config: Any) -> ModelSchema | None:
-        """From what the engines serve if that can be read here, as the yard's model need only share its tokenizer."""
-        config, name = own_config, OWN_CONFIG
-        for candidate in filter(None, (*survey.models, self._model)):
+    def _find_schema(self, plan: UpdatePlan, source_config: Any) -> ModelSchema | None:
+        """Prefer the model that the engines serve, because the yard's model need only share its tokenizer."""
+        config, name = source_config, SOURCE_MODEL
+        for candidate in filter(None, (*plan.models, self._model)):
             with contextlib.suppress(OSError, ValueError):
-                options = {"trust_remote_code": self._trust, "local_files_only": candidate != self._model}
+                options = {"trust_remote_code": self._trust_remote_code, "local_files_only": candidate != self._model}
                 config, name = transformers.AutoConfig.from_pretrained(candidate, **options), candidate
                 break
         if config is None:
@@ -90,105 +87,99 @@ class TensorTransport:
         if getattr(config, "quantization_config", None):
             raise InputError(f"{name} is quantized, so its engines need a checkpoint with scales: pass such a folder")
         try:
-            return ModelSchema(config, name, trust_remote_code=self._trust)
+            return ModelSchema(config, name, trust_remote_code=self._trust_remote_code)
         except Exception as error:
             log.warning("transformers cannot build %s: %s", name, describe(error))
             return None
 
-    def _write(self, tensors: Iterator[Named], root: str | os.PathLike[str] | None, version: int) -> tuple[Path, int]:
+    def _write(self, tensors: Iterator[NamedTensor], root: Path | None, version: int) -> tuple[Path, int]:
+        """Write a checkpoint to a new folder under `root`, and return the folder and the tensors' bytes."""
         try:
             if root is not None:
-                (root := Path(root).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+                root.mkdir(parents=True, exist_ok=True)
             self._folders.append(folder := Path(tempfile.mkdtemp(prefix=f"rollyard-weights-{version}-", dir=root)))
             if root is not None:  # the engines may run as another user
                 folder.chmod(root.stat().st_mode & 0o755 | 0o700)
-            return folder, write_folder(folder, tensors, self._skeleton and self._skeleton.config)
+            return folder, write_folder(folder, tensors, self._schema and self._schema.config)
         except OSError as error:
             where = root or tempfile.gettempdir()
             raise RollyardError(f"the weights cannot be written under {where} ({error}): pass folder=") from error
 
-    def _by_folder(
-        self,
-        tensors: Iterator[Named],
-        shipment: UpdateOptions,
-        version: int,
-        survey: UpdatePlan,
-        dtype: str | None,
-        step: Step,
-    ) -> tuple[UpdateOutcome, int]:
-        (folder, size), file = self._write(tensors, shipment.folder, version), None
-        able = [target.traits.applies_changes for target in survey.targets]
-        if any(able) and dtype and survey.folder and not survey.copies_ties:
-            with contextlib.suppress(InputError, OSError):  # the folder serves without them
-                if changes.write(read_folder(survey.folder), read_folder(str(folder)), dtype, folder / "changes"):
-                    file = str(folder / "changes")
-        outcome: UpdateOutcome = step("load", version, shipment.mode, str(folder), file).result()
-        self._tidy(str(folder))
-        return outcome, os.path.getsize(file) if file and outcome.by_changes else size
+    def _send_folder(self, tensors: Iterator[NamedTensor], update: PendingUpdate) -> tuple[UpdateOutcome, int]:
+        plan, options, dtype = update.plan, update.options, update.engine_dtype
+        root = None if options.folder is None else Path(options.folder).expanduser().absolute()
+        folder, size = self._write(tensors, root, update.version)
+        delta_file = None
+        takes_delta = any(target.traits.applies_changes for target in plan.targets)
+        if takes_delta and dtype and plan.folder and not plan.copies_ties:
+            with contextlib.suppress(InputError, OSError):  # without a delta, replicas load the whole folder
+                if delta.write(read_folder(plan.folder), read_folder(str(folder)), dtype, folder / "changes"):
+                    delta_file = str(folder / "changes")
+        outcome = update.call_fleet("load", update.version, options.mode, str(folder), delta_file).result()
+        self._remove_folders(keep=str(folder))  # a replica that restarts needs the current weights
+        return outcome, os.path.getsize(delta_file) if delta_file and outcome.by_changes else size
 
-    def _tidy(self, kept: str | None) -> None:
-        """The current weights stay, for a replica that restarts."""
-        for folder in [folder for folder in self._folders if str(folder) != kept]:
+    def _remove_folders(self, keep: str | None) -> None:
+        for folder in [folder for folder in self._folders if str(folder) != keep]:
             shutil.rmtree(folder, ignore_errors=True)
             self._folders.remove(folder)
 
-    def _in_buckets(
-        self,
-        tensors: Iterator[Named],
-        shipment: UpdateOptions,
-        together: bool,
-        version: int,
-        survey: UpdatePlan,
-        step: Step,
+    def _send_buckets(
+        self, tensors: Iterator[NamedTensor], update: PendingUpdate, broadcast: bool
     ) -> tuple[UpdateOutcome, int]:
-        head, targets = [next(tensors)], {target.replica: target for target in survey.targets}
+        call_fleet, targets = update.call_fleet, update.plan.targets
+        head = [next(tensors)]  # popped below, so that the first tensor is freed like the others
         device, size = head[0][1].device, 0
-        if together:
-            self._join(survey.targets, device, step)
-        for target in () if together else survey.targets:
-            check_handles(target.traits.protocol, target.name, device)
-        asked = step("begin", version, shipment.mode, list(targets), together)
+
+        def remaining(replicas: list[int]) -> list[UpdateTarget]:
+            """Go on with the replicas that have not failed. A broadcast needs a group without the others."""
+            left = [target for target in update.plan.targets if target.replica in replicas]
+            if broadcast and left:
+                self._join(left, device, call_fleet)
+            return left
+
+        if broadcast:
+            self._join(targets, device, call_fleet)
+        else:
+            check_handles(targets, device)
+        beginning = call_fleet("begin", update.version, update.options.mode, [t.replica for t in targets], broadcast)
         try:
-            if (present := asked.result()) and together:
-                self._join([targets[index] for index in present], device, step)
+            targets = remaining(beginning.result())
             for bucket in buckets(itertools.chain((head.pop() for _ in range(1)), tensors)):
-                if not present:
+                if not targets:
                     break
-                specs = [TensorSpec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in bucket]
                 size += sum(tensor.nbytes for _, tensor in bucket)
-                if together:
-                    assert self._group
-                    asked = step("deliver", dict.fromkeys(present, Bucket(specs, self._group.meeting.name)))
-                    self._group.send([tensor for _, tensor in bucket], asked)
-                    if (left := asked.result()) != present and left:
-                        self._join([targets[index] for index in left], device, step)
+                if broadcast:
+                    targets = remaining(self._broadcast(bucket, call_fleet))
                 else:
-                    forms = {kind: handles(kind, bucket) for kind in {targets[i].traits.protocol for i in present}}
-                    asked = step(
-                        "deliver", {i: Bucket(specs, None, forms[targets[i].traits.protocol]) for i in present}
-                    )
-                    asked.result()
-                    forms.clear()
-                present = asked.result()
+                    targets = remaining(_share_handles(bucket, targets, call_fleet))
         except BaseException as error:
             self._leave_group()
-            ending = step("end", describe(error))
+            ending = call_fleet("end", describe(error))
             if not isinstance(error, Exception):
                 raise
             try:
                 ending.result()
-            except RollyardError as outcome:
-                raise outcome from error
+            except RollyardError as fleet_error:
+                raise fleet_error from error
             raise
-        return step("end").result(), size
+        return call_fleet("end").result(), size
 
-    def _join(self, targets: list[UpdateTarget], device: torch.device, step: Step) -> None:
-        if self._group and (self._group.members, self._group.device) == (broadcast.members(targets), device):
+    def _broadcast(self, bucket: list[NamedTensor], call_fleet: FleetCall) -> Any:
+        assert self._group
+        message = Bucket(_specs(bucket), group=self._group.rendezvous.name)
+        receiving = call_fleet("deliver", dict.fromkeys(self._group.ranks, message))
+        self._group.send([tensor for _, tensor in bucket], receiving)
+        return receiving.result()
+
+    def _join(self, targets: list[UpdateTarget], device: torch.device, call_fleet: FleetCall) -> None:
+        """Form a process group with exactly these replicas, unless the current one is that."""
+        if self._group and self._group.fits(targets, device):
             return
         self._leave_group()
-        group = broadcast.BroadcastGroup(targets, device)
+        group = BroadcastGroup(targets, device)
         try:
-            group.form(joining := step("join", group.meeting, group.ranks))
+            group.form(joining := call_fleet("join", group.rendezvous, group.ranks))
             joining.result()
         except BaseException:
             group.close()
@@ -199,6 +190,17 @@ class TensorTransport:
         group, self._group = self._group, None
         if group:
             group.close()
+
+
+def _specs(bucket: list[NamedTensor]) -> list[TensorSpec]:
+    return [TensorSpec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in bucket]
+
+
+def _share_handles(bucket: list[NamedTensor], targets: list[UpdateTarget], call_fleet: FleetCall) -> Any:
+    specs = _specs(bucket)
+    handles = {protocol: make_handles(protocol, bucket) for protocol in {t.traits.protocol for t in targets}}
+    messages = {target.replica: Bucket(specs, handles=handles[target.traits.protocol]) for target in targets}
+    return call_fleet("deliver", messages).result()
 
 
 @functools.cache

@@ -1,23 +1,38 @@
-"""What one update is asked for, and what came of it."""
+"""The options, the state and the result of one weight update."""
 
+import contextlib
 import os
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
-from rollyard.engines.control import UpdateMode
+from rollyard.engines.control import UpdateMode, UpdatePlan
 from rollyard.errors import InputError
 
 Transport = Literal["auto", "folder", "broadcast", "handles"]
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_VERSION = 2**31 - 1
+FleetCall = Callable[..., Future[Any]]  # starts a method of the fleet's updater, given its name and its arguments
 
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_adapter(source: Any) -> bool:
+    """Return whether this is a folder with a PEFT adapter and no model."""
+    with contextlib.suppress(OSError, TypeError):
+        folder = Path(source).expanduser()
+        return (folder / "adapter_config.json").is_file() and not any(folder.glob("model*.safetensors"))
+    return False
+
+
 @dataclass(frozen=True, slots=True)
 class UpdateOptions:
+    """The keywords of `Yard.update_weights`, checked."""
+
     mode: UpdateMode
     version: int | None
     transport: Transport
@@ -30,16 +45,32 @@ class UpdateOptions:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if self.dtype is not None and dtype_name(self.dtype) not in DTYPES:
             raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
-        whole = isinstance(self.version, int) and not isinstance(self.version, bool)
-        if self.version is not None and not (whole and 0 <= self.version <= MAX_VERSION):
+        is_int = isinstance(self.version, int) and not isinstance(self.version, bool)
+        if self.version is not None and not (is_int and 0 <= self.version <= MAX_VERSION):
             raise InputError(f"version must be a whole number, at least 0, not {self.version!r}")
         if self.folder is not None and self.transport not in ("auto", "folder"):
             raise InputError(f"folder= is for the transport 'folder', not {self.transport!r}")
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PendingUpdate:
+    """An update that is being sent."""
+
+    options: UpdateOptions
+    plan: UpdatePlan
+    version: int
+    call_fleet: FleetCall
+
+    @property
+    def engine_dtype(self) -> str | None:
+        """The dtype of the replicas, if they all report the same one."""
+        reported = {dtype_name(target.traits.dtype) for target in self.plan.targets}
+        return reported.pop() if len(reported) == 1 and reported <= set(DTYPES) else None
+
+
 @dataclass(frozen=True, slots=True)
 class Update:
-    """`missed` has the replicas that did not take the weights, and why. They serve nothing until they have them."""
+    """The result of an update. `missed` says which replicas lack it and why; they serve nothing until they have it."""
 
     version: int
     transport: str

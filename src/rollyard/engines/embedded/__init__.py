@@ -1,14 +1,9 @@
-"""Any transformers causal model, with continuous batching, in a thread of this process.
+"""The embedded engine, which runs any transformers causal model with continuous batching in a thread of this process.
 
-transformers' own continuous batching has one random generator for all requests, so this has its own loop.
+It has a loop of its own, because the continuous batching of transformers shares one random generator among requests.
 """
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from rollyard.engines.embedded.engine import EmbeddedEngine
-
-__all__ = ["EmbeddedEngine"]
+from typing import Any
 
 
 def __getattr__(name: str) -> Any:

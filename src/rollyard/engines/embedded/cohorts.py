@@ -1,4 +1,4 @@
-"""The runner for every other model. It uses the model's own attention and cache, and asks nothing more of it."""
+"""The fallback runner, for models that `PackedRunner` cannot run. It uses the model's own attention and cache."""
 
 import inspect
 from dataclasses import dataclass
@@ -18,29 +18,26 @@ class _Cohort:
     members: list[Sequence]
     rows: list[int]  # each member's row in the cache
     cache: Any = None
-    width: int = 1
-    rope_deltas: Any = None  # how far its images have shifted the positions, which Qwen's models keep on themselves
+    width: int = 1  # the number of rows in the cache
+    rope_deltas: Any = None  # how far its images shift the positions; Qwen's models keep this as an attribute
 
 
 class CohortRunner:
-    """With `cached` off, each step computes the whole context again: slow, but right for any model."""
+    """Runs one forward pass for each cohort. Without `use_cache` it recomputes the context: slow, but always right."""
 
     kv_tokens: int | None = None
 
-    def __init__(self, model: Any, max_sequences: int, cached: bool, sight: VisionEncoder | None = None) -> None:
-        self._sight = sight
-        self._model, self._max_sequences, self._cached = model, max_sequences, cached
-        takes = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in ("cache", "cache_params") if name in takes), "past_key_values")
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+    def __init__(self, model: Any, max_sequences: int, use_cache: bool, vision: VisionEncoder | None = None) -> None:
+        self._model, self._vision = model, vision
+        self._max_sequences, self._use_cache = max_sequences, use_cache
+        parameters = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
         self.reset()
 
-    def reset(self) -> None:
-        self._cohorts: list[_Cohort] = []
+    def reset(self, free_memory: bool = False) -> None:
+        self._cohorts: list[_Cohort] = []  # each owns its cache, so this always frees the memory
         self._waiting: list[Sequence] = []
-
-    def free(self) -> None:
-        """Each cohort has a cache of its own, which has gone with it."""
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -65,10 +62,9 @@ class CohortRunner:
         logits = [self._decode(cohort) for cohort in self._cohorts]
         while self._waiting and len(ready) < self._max_sequences:
             first = self._waiting[0]
-            same = (
-                s for s in self._waiting if (s.keys, s.request.cache_salt) == (first.keys, first.request.cache_salt)
-            )
-            members = list(same)[: self._max_sequences]
+            salt = first.request.cache_salt
+            members = [s for s in self._waiting if s.keys == first.keys and s.request.cache_salt == salt]
+            members = members[: self._max_sequences]
             self._waiting = [sequence for sequence in self._waiting if sequence not in members]
             for sequence in members:
                 sequence.cached = 0 if sequence is first else len(first.tokens)
@@ -78,7 +74,7 @@ class CohortRunner:
         return ready, torch.cat(logits)
 
     def _decode(self, cohort: _Cohort) -> torch.Tensor:
-        if not self._cached:
+        if not self._use_cache:
             return self._forward(cohort, [sequence.tokens for sequence in cohort.members])
         if cohort.rows != list(range(cohort.width)):
             cohort.cache.reorder_cache(torch.tensor(cohort.rows, device=self._model.device))
@@ -87,13 +83,13 @@ class CohortRunner:
         return self._forward(cohort, [sequence.tokens[-1:] for sequence in cohort.members])
 
     def _forward(self, cohort: _Cohort, tokens: list[list[int]]) -> torch.Tensor:
-        cache = {self._cache_name: cohort.cache} if self._cached else {}
+        cache = {self._cache_name: cohort.cache} if self._use_cache else {}
         ids = torch.tensor(tokens, device=self._model.device)
         pngs = [image.png for image in cohort.members[0].request.images]
-        seen = self._sight.inputs(ids, pngs) if self._sight and pngs and cohort.cache is None else {}
-        if shifts := hasattr(inner := self._model.base_model, "rope_deltas"):
+        image_inputs = self._vision.inputs(ids, pngs) if self._vision and pngs and cohort.cache is None else {}
+        if has_deltas := hasattr(inner := self._model.base_model, "rope_deltas"):
             inner.rope_deltas = None if cohort.cache is None else cohort.rope_deltas
-        result = self._model(input_ids=ids, use_cache=self._cached, **cache, **self._last_only, **seen)
-        cohort.rope_deltas = inner.rope_deltas if shifts else None
-        cohort.cache = getattr(result, self._cache_name) if self._cached else None
+        result = self._model(input_ids=ids, use_cache=self._use_cache, **cache, **self._last_only, **image_inputs)
+        cohort.rope_deltas = inner.rope_deltas if has_deltas else None
+        cohort.cache = getattr(result, self._cache_name) if self._use_cache else None
         return result.logits[:, -1]  # type: ignore[no-any-return]

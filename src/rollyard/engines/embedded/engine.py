@@ -1,7 +1,8 @@
-"""The embedded engine as the event loop sees it."""
+"""The embedded engine's side on the event loop. It passes requests to the engine thread, and tokens back."""
 
 import asyncio
 import contextlib
+import functools
 import threading
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
@@ -16,12 +17,15 @@ from rollyard.engines.embedded.control import EmbeddedControl
 from rollyard.engines.embedded.model import choose_runner, load_model
 from rollyard.engines.embedded.sequence import Sequence
 from rollyard.engines.embedded.vision import VisionEncoder
-from rollyard.engines.embedded.worker import FIRST_LABEL, Drawn, EngineThread
+from rollyard.engines.embedded.worker import EngineThread, SampledToken
+from rollyard.engines.wire import record_version
 from rollyard.errors import Failed, Refused, SetupError
 from rollyard.types import Load
 
 
 class EmbeddedEngine(Engine):
+    """Runs a transformers model in this process. By default it sizes its KV cache from the device's memory."""
+
     def __init__(
         self,
         model: str,
@@ -33,29 +37,30 @@ class EmbeddedEngine(Engine):
         trust_remote_code: bool = False,
     ) -> None:
         super().__init__("local")
-        self._name, self._dtype, self._device, self._trust = model, dtype, device, trust_remote_code
+        self._model_name, self._trust_remote_code = model, trust_remote_code
+        self._dtype, self._device = dtype, device
         self._kv_tokens, self._max_sequences = kv_tokens, max_sequences
         self._tokenizer: Any = None
-        self._vocabulary = self._beats = 0
+        self._vocab_size = self._heartbeats = 0
         self._info = Info(kind="embedded")
         self._worker: EngineThread | None = None
         self._thread: threading.Thread | None = None
-        self._arrivals: list[Sequence] = []
-        self._open: dict[str, tuple[Sequence, Output, asyncio.Future[str | None]]] = {}
+        self._pending: list[Sequence] = []
+        self._open: dict[str, tuple[Output, asyncio.Future[str | None]]] = {}  # a future gives the error, if any
 
     async def start(self) -> Info:
         if self._worker is None:
             loaded: Future[EngineThread] = Future()
-            arguments = (asyncio.get_running_loop(), loaded)
-            self._thread = threading.Thread(target=self._serve, args=arguments, name="rollyard-engine", daemon=True)
+            run = functools.partial(self._run_thread, asyncio.get_running_loop(), loaded)
+            self._thread = threading.Thread(target=run, name="rollyard-engine", daemon=True)
             self._thread.start()
             self._worker = await asyncio.wrap_future(loaded)
         self._info.weights = self._worker.label
         return self._info
 
-    def _serve(self, loop: asyncio.AbstractEventLoop, loaded: Future[EngineThread]) -> None:
-        """One thread loads and runs. Each that uses torch gets a team of OpenMP threads, and with more of those than
-        cores they sleep between operations, which costs a third of the speed."""
+    def _run_thread(self, loop: asyncio.AbstractEventLoop, loaded: Future[EngineThread]) -> None:
+        """Load and run the model in the same thread. Each thread that uses torch gets its own OpenMP threads, and
+        with more of those than cores they sleep between operations, which costs a third of the speed."""
         with contextlib.suppress(InvalidStateError):  # nobody waits any longer
             try:
                 worker = self._load(loop)
@@ -66,51 +71,50 @@ class EmbeddedEngine(Engine):
                 worker.run()
 
     def _load(self, loop: asyncio.AbstractEventLoop) -> EngineThread:
-        model = load_model(self._name, self._dtype, self._device, self._trust)
-        sight = VisionEncoder(model, self._name, self._trust) if has_vision(model.config) else None
+        model = load_model(self._model_name, self._dtype, self._device, self._trust_remote_code)
+        vision = VisionEncoder(model, self._model_name, self._trust_remote_code) if has_vision(model.config) else None
         with torch.inference_mode():
-            runner = choose_runner(model, self._kv_tokens, self._max_sequences, sight)
-        with contextlib.suppress(SetupError):  # token ids need none
-            self._tokenizer = load_tokenizer(self._name, trust_remote_code=self._trust)
-        config, eos = model.config.get_text_config(), set()
-        for holder in (model.generation_config, self._tokenizer):
-            ids = getattr(holder, "eos_token_id", None)
-            eos |= {ids} if isinstance(ids, int) else set(ids or ())
-        self._vocabulary = model.get_input_embeddings().num_embeddings
-        limits = (getattr(config, "max_position_embeddings", None), runner.kv_tokens)
+            runner = choose_runner(model, self._kv_tokens, self._max_sequences, vision)
+        with contextlib.suppress(SetupError):  # only stop strings need a tokenizer
+            self._tokenizer = load_tokenizer(self._model_name, trust_remote_code=self._trust_remote_code)
+        eos_ids: set[int] = set()
+        for source in (model.generation_config, self._tokenizer):
+            ids = getattr(source, "eos_token_id", None)
+            eos_ids |= {ids} if isinstance(ids, int) else set(ids or ())
+        self._vocab_size = model.get_input_embeddings().num_embeddings
+        limits = (getattr(model.config.get_text_config(), "max_position_embeddings", None), runner.kv_tokens)
         self._info = Info(
             kind="embedded",
             version=f"transformers {transformers.__version__}, {model.dtype} on {model.device}",
-            models=(self._name,),
+            models=(self._model_name,),
             context_tokens=min((limit for limit in limits if limit and limit > 0), default=None),
             kv_tokens=runner.kv_tokens,
-            weights=FIRST_LABEL,
             experts_remedy="the model has no experts, or none whose routing the embedded engine can read",
-            takes_images=sight is not None,
+            takes_images=vision is not None,
         )
 
-        def report(drawn: list[Drawn]) -> None:
+        def report(results: list[SampledToken]) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._deliver, drawn)
+                loop.call_soon_threadsafe(self._deliver, results)
 
-        worker = EngineThread(runner, self._tokenizer, eos, report)
-        self.control = EmbeddedControl(model, worker, sight)
+        worker = EngineThread(runner, self._tokenizer, eos_ids, report)
+        self.control = EmbeddedControl(model, worker, vision)
         return worker
 
     async def generate(self, request: Request, out: Output) -> None:
-        sequence, context = Sequence.of(request), self._info.context_tokens
-        if not sequence.tokens or max(sequence.tokens) >= self._vocabulary:
-            raise Refused(f"has a vocabulary of {self._vocabulary} tokens, and the context is empty or holds other ids")
+        sequence, context = Sequence.from_request(request), self._info.context_tokens
+        if not sequence.tokens or max(sequence.tokens) >= self._vocab_size:
+            raise Refused(f"has a vocabulary of {self._vocab_size} tokens, and the context is empty or holds other ids")
         if context and len(sequence.tokens) + request.max_tokens > context:
             raise Refused(f"has a context of {context} tokens, too few for {len(sequence.tokens)} and the answer")
         if request.sampling.stop and self._tokenizer is None:
             raise Refused("has no tokenizer, which stop strings need")
         loop = asyncio.get_running_loop()
         done: asyncio.Future[str | None] = loop.create_future()
-        self._open[request.id] = sequence, out, done
-        if not self._arrivals:
-            loop.call_soon(self._hand_over)  # a group arrives as one, so that its first step already shares
-        self._arrivals.append(sequence)
+        self._open[request.id] = out, done
+        if not self._pending:
+            loop.call_soon(self._submit_pending)  # a group is submitted together, to share its first prefill
+        self._pending.append(sequence)
         try:
             if error := await done:
                 raise Failed(error)
@@ -118,33 +122,29 @@ class EmbeddedEngine(Engine):
             sequence.dropped = True
             del self._open[request.id]
 
-    def _hand_over(self) -> None:
-        arrivals, self._arrivals = self._arrivals, []
+    def _submit_pending(self) -> None:
+        sequences, self._pending = self._pending, []
         if self._worker:
-            self._worker.inbox.put(arrivals)
+            self._worker.inbox.put(sequences)
 
-    def _deliver(self, batch: list[Drawn]) -> None:
-        for drawn in batch:
-            if drawn.sequence.dropped:
+    def _deliver(self, results: list[SampledToken]) -> None:
+        for result in results:
+            if result.sequence.dropped:
                 continue
-            _, out, done = self._open[drawn.sequence.request.id]
+            out, done = self._open[result.sequence.request.id]
             if done.done():
                 continue
-            if not drawn.error:
-                if not (out.versions and out.versions[-1][1] == drawn.label):
-                    out.versions = [*out.versions, (len(out.tokens), drawn.label)]
-                out.add([drawn.token], [drawn.logprob])
-                out.cached_tokens, out.finish, out.routed_experts = (
-                    drawn.sequence.cached,
-                    drawn.finish,
-                    drawn.routed_experts,
-                )
-            if drawn.error or drawn.finish:
-                done.set_result(drawn.error)
+            if not result.error:
+                record_version(out, len(out.tokens), result.label)
+                out.add([result.token], [result.logprob])
+                out.cached_tokens = result.sequence.cached
+                out.finish, out.routed_experts = result.finish, result.routed_experts
+            if result.error or result.finish:
+                done.set_result(result.error)
 
     async def abort(self, request_id: str) -> None:
         if request_id in self._open:
-            _, out, done = self._open[request_id]
+            out, done = self._open[request_id]
             if not done.done():
                 out.finish = "abort"
                 done.set_result(None)
@@ -154,8 +154,8 @@ class EmbeddedEngine(Engine):
             return Load()
         running, waiting, kv_used = self._worker.counts
         # One step of a large model on a CPU can take minutes. That is no stall, so a living thread counts as work.
-        self._beats += bool(self._thread and self._thread.is_alive())
-        return Load(running=running, waiting=waiting, kv_used=kv_used, tokens=self._beats)
+        self._heartbeats += bool(self._thread and self._thread.is_alive())
+        return Load(running=running, waiting=waiting, kv_used=kv_used, tokens=self._heartbeats)
 
     async def close(self) -> None:
         for request_id in list(self._open):

@@ -1,4 +1,4 @@
-"""Loading a model, and choosing the fastest runner that agrees with its plain forward pass."""
+"""Loads a model, and chooses the fastest runner that agrees with its plain forward pass."""
 
 import logging
 import os
@@ -14,14 +14,14 @@ from rollyard.engines.base import Request
 from rollyard.engines.embedded import attention
 from rollyard.engines.embedded.cohorts import CohortRunner
 from rollyard.engines.embedded.packed import PackedRunner
-from rollyard.engines.embedded.sequence import Runner, Sequence
-from rollyard.engines.embedded.vision import ByImages, VisionEncoder
+from rollyard.engines.embedded.sequence import ModelRunner, Sequence
+from rollyard.engines.embedded.vision import MixedRunner, VisionEncoder
 from rollyard.errors import SetupError, describe
 from rollyard.types import Sampling
 
 log = logging.getLogger("rollyard")
 _DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
-MOST_KV_TOKENS = 1 << 20  # the trie costs about 300 bytes of host memory for each
+MAX_KV_TOKENS = 1 << 20  # the trie costs about 300 bytes of host memory for each
 
 
 def load_model(name: str, dtype: str | None, device: str | None, trust_remote_code: bool) -> Any:
@@ -36,20 +36,19 @@ def load_model(name: str, dtype: str | None, device: str | None, trust_remote_co
         )
         model = model.to(device).eval().requires_grad_(False)
     except Exception as error:
-        raise SetupError(
-            f"{name} cannot be loaded as a causal language model on {device}: {describe(error)}"
-        ) from error
+        message = f"{name} cannot be loaded as a causal language model on {device}: {describe(error)}"
+        raise SetupError(message) from error
     if missing := sorted(report["missing_keys"]):
         raise SetupError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random")
     if model.device.type == "cpu" and model.dtype == torch.float32:
         for module in model.modules():
             if type(module) is torch.nn.Linear:
-                module.__class__ = _FewRowsLinear
+                module.__class__ = _SmallBatchLinear
     return model
 
 
-class _FewRowsLinear(torch.nn.Linear):
-    """For a decode's few rows, MKL is about 1.6 times as fast when the weights are the left operand."""
+class _SmallBatchLinear(torch.nn.Linear):
+    """Makes the weights the left operand for a decode's few rows, for which MKL is about 1.6 times as fast."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = input.reshape(-1, input.shape[-1])
@@ -60,48 +59,53 @@ class _FewRowsLinear(torch.nn.Linear):
 
 
 def choose_runner(
-    model: Any, kv_tokens: int | None, max_sequences: int | None, sight: VisionEncoder | None = None
-) -> Runner:
+    model: Any, kv_tokens: int | None, max_sequences: int | None, vision: VisionEncoder | None = None
+) -> ModelRunner:
     on_cpu = model.device.type == "cpu"
     # A CPU is compute-bound at a few dozen rows, so more would only make each step longer.
-    step_tokens, max_sequences = (1024, max_sequences or 128) if on_cpu else (8192, max_sequences or 512)
-    vocabulary = model.get_input_embeddings().num_embeddings
-    texts = np.random.default_rng(0).integers(0, vocabulary, (2, 8), dtype=np.int32)
+    step_tokens = 1024 if on_cpu else 8192
+    max_sequences = max_sequences or (128 if on_cpu else 512)
+    vocab_size = model.get_input_embeddings().num_embeddings
+    texts = np.random.default_rng(0).integers(0, vocab_size, (2, 8), dtype=np.int32)
     texts[1, :5] = texts[0, :5]
     expected = model(input_ids=torch.tensor(texts.tolist(), device=model.device)).logits.float().log_softmax(-1)
     text_config = model.config.get_text_config()
-    own, cohort_size = text_config._attn_implementation, min(max_sequences, 64)  # nothing else bounds a cohort's cache
+    own_attention = text_config._attn_implementation
+    cohort_size = min(max_sequences, 64)  # nothing else bounds a cohort's cache
 
-    def use(name: str) -> None:
-        model.set_attn_implementation({"text_config": name} if sight else name)
+    def set_attention(name: str) -> None:
+        model.set_attn_implementation({"text_config": name} if vision else name)
 
     try:
         if not model._supports_attention_backend:
             raise NotImplementedError("its attention cannot be replaced")
-        use(attention.NAME)
+        set_attention(attention.BACKEND_NAME)
         trial = PackedRunner(model, 64, step_tokens, max_sequences)
-        _compare(trial, texts, expected, model.dtype)
-        kv_tokens = kv_tokens or min(_kv_bytes(model.device) // trial.pool.bytes_per_token, MOST_KV_TOKENS)
-        packed = PackedRunner(model, kv_tokens, step_tokens, max_sequences, sight)
-        if not sight or sight.is_plain:
+        _check_runner(trial, texts, expected, model.dtype)
+        kv_tokens = kv_tokens or min(_kv_bytes(model.device) // trial.pool.bytes_per_token, MAX_KV_TOKENS)
+        packed = PackedRunner(model, kv_tokens, step_tokens, max_sequences, vision)
+        if not vision or vision.only_embeds:
             return packed
-        return ByImages(model, packed, CohortRunner(model, cohort_size, True, sight), (attention.NAME, own))
+        cohorts = CohortRunner(model, cohort_size, use_cache=True, vision=vision)
+        return MixedRunner(model, (packed, cohorts), (attention.BACKEND_NAME, own_attention))
     except Exception as error:
         log.info("this model runs one group at a time, which is slower: %s", describe(error))
-        if text_config._attn_implementation != own:
-            use(own)
+        if text_config._attn_implementation != own_attention:
+            set_attention(own_attention)
     try:
-        _compare(CohortRunner(model, cohort_size, cached=True), texts, expected, model.dtype)
+        _check_runner(CohortRunner(model, cohort_size, use_cache=True), texts, expected, model.dtype)
     except Exception as error:
         log.warning("this model's cache cannot be used, so each token costs a whole pass: %s", describe(error))
-        return CohortRunner(model, cohort_size, cached=False, sight=sight)
-    return CohortRunner(model, cohort_size, cached=True, sight=sight)
+        return CohortRunner(model, cohort_size, use_cache=False, vision=vision)
+    return CohortRunner(model, cohort_size, use_cache=True, vision=vision)
 
 
-def _compare(runner: Runner, texts: np.ndarray, expected: torch.Tensor, dtype: torch.dtype) -> None:
-    """Two samples of one prompt and a shorter prompt beside them: a prefill and two decodes each."""
-    cases = [(0, 5), (1, 5), (1, 3)]
-    sequences = {Sequence.of(Request("", texts[text, :size], Sampling(), 3, 0)): text for text, size in cases}
+def _check_runner(runner: ModelRunner, texts: np.ndarray, expected: torch.Tensor, dtype: torch.dtype) -> None:
+    """Raise unless a prefill and two decodes give the expected logprobs, with shared and unshared prefixes."""
+    sequences = {
+        Sequence.from_request(Request("", texts[text, :size], Sampling(), max_tokens=3, sample_seed=0)): text
+        for text, size in [(0, 5), (1, 5), (1, 3)]
+    }
     for sequence in sequences:
         runner.add(sequence)
     for _ in range(3):
@@ -114,7 +118,7 @@ def _compare(runner: Runner, texts: np.ndarray, expected: torch.Tensor, dtype: t
 
 
 def _kv_bytes(device: torch.device) -> int:
-    """Half of a GPU's free memory, which leaves room for a step; on a CPU, a share that other programs can spare."""
+    """Size the KV cache: half of a GPU's free memory, or a share of the host's that other programs can spare."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,4 +1,4 @@
-"""An embedded engine in a process of its own, as `rollyard up --backend local` starts them."""
+"""The adapter for an embedded engine in a process of its own, as `rollyard up --backend local` starts it."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from rollyard.engines.base import Info, Output, Request
-from rollyard.engines.control import Bucket, Receiver, ReceiverTraits
+from rollyard.engines.control import Receiver, ReceiverTraits
 from rollyard.engines.embedded.wire import GenerateBody, GenerateChunk
 from rollyard.engines.http import Connection, Forbidden, HttpEngine, error_for
-from rollyard.errors import Failed, SetupError
+from rollyard.errors import Failed, Refused
 from rollyard.types import Load
 
 T = TypeVar("T")
@@ -23,19 +23,18 @@ async def _get(connection: Connection, route: str, kind: type[T]) -> T:
         raise Failed(f"answered {route} in another form: {error}") from error
 
 
-class EmbeddedRoutes(Receiver):
-    """It takes a folder or its changes. Tensors would need a process group."""
+class EmbeddedHttpControl(Receiver):
+    """Loads a folder or a delta. It takes no tensors, which would need a process group."""
 
     def __init__(self, connection: Connection) -> None:
-        self._http = connection
+        self._connection = connection
 
     async def label(self) -> str | None:
-        return (await _get(self._http, "/info", Info)).weights
+        return (await _get(self._connection, "/info", Info)).weights
 
     async def traits(self) -> ReceiverTraits:
-        return dataclasses.replace(
-            await _get(self._http, "/traits", ReceiverTraits), protocol=None, host=self._http.host
-        )
+        traits = await _get(self._connection, "/traits", ReceiverTraits)
+        return dataclasses.replace(traits, protocol=None, host=self._connection.host)
 
     async def pause(self, flush: bool) -> None:
         await self._call("pause", flush)
@@ -55,26 +54,17 @@ class EmbeddedRoutes(Receiver):
     async def wake(self, weights_only: bool) -> None:
         await self._call("wake", weights_only)
 
-    async def begin(self, broadcast: bool) -> None:
-        raise SetupError("takes weights only from a folder")
-
-    async def receive(self, bucket: Bucket) -> None:
-        await self.begin(False)
-
-    async def end(self, label: str) -> None:
-        await self.begin(False)
-
     async def _call(self, step: str, *arguments: Any) -> None:
         try:
-            await self._http.call(f"/control/{step}", arguments, timeout_s=None, admin=True)
+            await self._connection.call(f"/control/{step}", arguments, timeout_s=None, admin=True)
         except Forbidden as error:
-            raise error_for(400, f"{error}; set ROLLYARD_ADMIN_KEY as it was for `rollyard up`") from error
+            raise Refused(f"{error}; set ROLLYARD_ADMIN_KEY as it was for `rollyard up`") from error
 
 
 class EmbeddedServer(HttpEngine):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self.control = EmbeddedRoutes(connection)
+        self.control = EmbeddedHttpControl(connection)
 
     async def start(self) -> Info:
         return await _get(self.connection, "/info", Info)
@@ -84,12 +74,12 @@ class EmbeddedServer(HttpEngine):
 
     async def _stream(self, request: Request, out: Output) -> None:
         def read(events: list[bytes]) -> None:
-            for news in map(_decode, events):
-                news.add_to(out)
-                if news.error:
-                    raise error_for(news.error.code, news.error.message)
+            for chunk in map(_decode, events):
+                chunk.add_to(out)
+                if chunk.error:
+                    raise error_for(chunk.error.code, chunk.error.message)
 
         await self.connection.stream("/generate", GenerateBody.of(request), read)
 
-    async def _ask_to_abort(self, request_id: str) -> None:
+    async def _send_abort(self, request_id: str) -> None:
         await self.connection.call("/abort", request_id)

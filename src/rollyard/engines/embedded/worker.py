@@ -1,4 +1,4 @@
-"""The embedded engine's thread: take requests, run a step, draw tokens, report them."""
+"""The embedded engine's main loop: take requests, run a step, sample tokens and report them."""
 
 import math
 import queue
@@ -10,113 +10,117 @@ import numpy as np
 import torch
 
 from rollyard.engines.embedded.sampler import sample
-from rollyard.engines.embedded.sequence import Runner, Sequence
+from rollyard.engines.embedded.sequence import ModelRunner, Sequence
 from rollyard.errors import describe
 
+_Job = tuple[Callable[[], Any], Future[Any]]
 
-class Drawn(NamedTuple):
+
+class SampledToken(NamedTuple):
+    """The result of one step for one sequence: a token, or else an error."""
+
     sequence: Sequence
     token: int = 0
     logprob: float = 0.0
     finish: Literal["stop", "length"] | None = None
     routed_experts: np.ndarray | None = None
     error: str | None = None
-    label: str = ""
-
-
-Chore = tuple[Callable[[], Any], Future[Any]]
-FIRST_LABEL = "default"
+    label: str = ""  # of the weights
 
 
 class EngineThread:
-    """Other threads touch only `inbox`, a sequence's `dropped`, the figures, and in a pause `label`.
+    """Runs the model. Other threads use only `inbox`, `counts`, a sequence's `dropped`, and during a pause `label`.
 
-    The inbox takes sequences, a chore to do between two steps, or None to end the thread.
+    The inbox takes new sequences, a function to call between two steps with a future for its result, or None to stop.
     """
 
-    def __init__(self, runner: Runner, tokenizer: Any, eos: set[int], report: Callable[[list[Drawn]], None]) -> None:
-        self._runner, self._tokenizer, self._eos, self._report = runner, tokenizer, eos, report
-        self.inbox: queue.SimpleQueue[list[Sequence] | Chore | None] = queue.SimpleQueue()
+    def __init__(
+        self, runner: ModelRunner, tokenizer: Any, eos_ids: set[int], report: Callable[[list[SampledToken]], None]
+    ) -> None:
+        self._runner, self._tokenizer, self._eos_ids, self._report = runner, tokenizer, eos_ids, report
+        self.inbox: queue.SimpleQueue[list[Sequence] | _Job | None] = queue.SimpleQueue()
         self.counts = runner.counts()
-        self.label, self.paused = FIRST_LABEL, False
-        self._live: dict[Sequence, None] = {}
+        self.label = "default"  # as vLLM labels its initial weights
+        self._paused = False
+        self._active: dict[Sequence, None] = {}
 
     @torch.inference_mode()
     def run(self) -> None:
-        while self._take():
+        while self._read_inbox():
             try:
-                for sequence in [sequence for sequence in self._live if sequence.dropped]:
-                    self._end(sequence)
-                drawn = self._step() if self._live else []
+                for sequence in [sequence for sequence in self._active if sequence.dropped]:
+                    self._remove(sequence)
+                results = self._step() if self._active else []
             except Exception as error:  # such as running out of memory; the cache may be half written
-                drawn = [Drawn(sequence, error=f"failed with {describe(error)}") for sequence in self._live]
-                self._live.clear()
+                results = [SampledToken(sequence, error=f"failed with {describe(error)}") for sequence in self._active]
+                self._active.clear()
                 self._runner.reset()
             self.counts = self._runner.counts()
-            self._report(drawn)
+            self._report(results)
 
-    def _take(self) -> bool:
-        while self.paused or not (self._live and self.inbox.empty()):
-            if (item := self.inbox.get()) is None:
+    def _read_inbox(self) -> bool:
+        """Handle messages until there is a step to run. Return False if the thread must stop."""
+        while self._paused or not (self._active and self.inbox.empty()):
+            if (message := self.inbox.get()) is None:
                 return False
-            if isinstance(item, list):
-                for sequence in item:
-                    self._live[sequence] = None
+            if isinstance(message, list):
+                for sequence in message:
+                    self._active[sequence] = None
                     self._runner.add(sequence)
-            elif item[1].set_running_or_notify_cancel():
+                continue
+            function, future = message
+            if future.set_running_or_notify_cancel():
                 try:
-                    item[1].set_result(item[0]())
+                    future.set_result(function())
                 except Exception as error:
-                    item[1].set_exception(error)
+                    future.set_exception(error)
         return True
 
-    def pause(self, flush: bool) -> None:
-        self.paused = True
+    def pause(self, flush: bool, free_memory: bool = False) -> None:
+        self._paused = True
         if flush:
-            self._runner.reset()
-            self._live = {sequence: None for sequence in self._live if not sequence.dropped}
-            for sequence in self._live:
+            self._runner.reset(free_memory)
+            self._active = {sequence: None for sequence in self._active if not sequence.dropped}
+            for sequence in self._active:
                 sequence.slots = []
                 self._runner.add(sequence)
             self.counts = self._runner.counts()
 
     def resume(self) -> None:
-        self.paused = False
+        self._paused = False
 
-    def free_cache(self) -> None:
-        self._runner.free()
-
-    def _end(self, sequence: Sequence) -> None:
-        del self._live[sequence]
+    def _remove(self, sequence: Sequence) -> None:
+        del self._active[sequence]
         self._runner.remove(sequence)
 
-    def _step(self) -> list[Drawn]:
+    def _step(self) -> list[SampledToken]:
         ready, logits = self._runner.step()
-        drawn = []
-        for sequence, token, logprob in zip(ready, *sample(logits, ready), strict=True) if ready else ():
-            if not math.isfinite(logprob):
-                drawn.append(Drawn(sequence, error="computed logits that are not numbers; try --dtype float32"))
-                self._end(sequence)
-                continue
-            sequence.append(token)
-            sequence.made += 1
-            finish = self._finish(sequence)
-            wanted = finish and sequence.request.sampling.routed_experts
-            experts = self._runner.routed_experts(sequence) if wanted else None
-            drawn.append(Drawn(sequence, token, logprob, finish, experts, label=self.label))
-            if finish:
-                self._end(sequence)
-        return drawn
+        if not ready:
+            return []
+        tokens, logprobs = sample(logits, ready)
+        return list(map(self._append, ready, tokens, logprobs))
 
-    def _finish(self, sequence: Sequence) -> Literal["stop", "length"] | None:
+    def _append(self, sequence: Sequence, token: int, logprob: float) -> SampledToken:
+        if not math.isfinite(logprob):
+            self._remove(sequence)
+            return SampledToken(sequence, error="computed logits that are not numbers; try --dtype float32")
+        sequence.append(token)
+        sequence.generated += 1
+        experts = None
+        if finish := self._finish_reason(sequence):
+            if sequence.request.sampling.routed_experts:
+                experts = self._runner.routed_experts(sequence)
+            self._remove(sequence)
+        return SampledToken(sequence, token, logprob, finish=finish, routed_experts=experts, label=self.label)
+
+    def _finish_reason(self, sequence: Sequence) -> Literal["stop", "length"] | None:
         sampling, token = sequence.request.sampling, sequence.tokens[-1]
-        if token in sampling.stop_token_ids or (token in self._eos and not sampling.ignore_eos):
+        if token in sampling.stop_token_ids or (token in self._eos_ids and not sampling.ignore_eos):
             return "stop"
         if sampling.stop:
-            span = min(
-                sequence.made, max(len(stop.encode()) for stop in sampling.stop) + 1
-            )  # a token is a byte at least
-            tail = self._tokenizer.decode(sequence.tokens[-span:], clean_up_tokenization_spaces=False)
+            longest = max(len(stop.encode()) for stop in sampling.stop)  # in tokens too, as each has at least a byte
+            count = min(sequence.generated, longest + 1)
+            tail = self._tokenizer.decode(sequence.tokens[-count:], clean_up_tokenization_spaces=False)
             if any(stop in tail for stop in sampling.stop):
                 return "stop"
-        return "length" if sequence.made >= sequence.request.max_tokens else None
+        return "length" if sequence.generated >= sequence.request.max_tokens else None

@@ -8,26 +8,27 @@ from typing import Any
 import msgspec
 
 from rollyard.engines.base import Engine, Info, Output, Request
-from rollyard.engines.sglang.control import SglangCalls
-from rollyard.engines.sglang.wire import Chunk, SglangCodec
-from rollyard.errors import Failed, Refused, RollyardError, SetupError, describe, require
+from rollyard.engines.sglang.control import SglangInProcessControl
+from rollyard.engines.sglang.wire import SglangChunk, SglangCodec
+from rollyard.engines.wire import engine_errors
+from rollyard.errors import SetupError, describe, require
 from rollyard.types import Load
 
 
 class SglangEngine(Engine):
-    """The options are those of `sglang.Engine`."""
+    """Runs an `sglang.Engine`, and takes its options."""
 
     def __init__(self, model: str, *, seeds: bool | None = None, **options: Any) -> None:
         super().__init__("sglang")
         self._options = {"model_path": model, "incremental_streaming_output": True, **options}
         self._seeds = seeds
         self._engine: Any = None
-        self._dialect = SglangCodec(self.name, {}, {}, seeds)
-        self._open: set[str] = set()
+        self._codec = SglangCodec(self.name, {}, {}, seeds)
+        self._running: set[str] = set()
 
     async def start(self) -> Info:
+        sglang = require("sglang", "The sglang back end")
         if self._engine is None:
-            sglang = require("sglang", "The sglang back end")
             try:
                 # Off the main thread, SGLang leaves the caller's signal handlers alone.
                 self._engine = await asyncio.to_thread(sglang.Engine, **self._options)
@@ -36,44 +37,39 @@ class SglangEngine(Engine):
             atexit.unregister(self._engine.shutdown)
         manager = self._engine.tokenizer_manager
         server = manager.server_args.resolved_dict() | self._engine._scheduler_init_result.scheduler_infos[0]
-        server["version"] = require("sglang", "The sglang back end").__version__
-        self._dialect = SglangCodec(self.name, server, self._engine.get_model_info(), self._seeds)
+        server["version"] = sglang.__version__
+        self._codec = SglangCodec(self.name, server, self._engine.get_model_info(), self._seeds)
         if self.control is None:
-            self.control = calls = SglangCalls(manager)
-            calls.server = server
-        self._dialect.vocabulary = manager.model_config.vocab_size
-        self._dialect.experts_per_token = getattr(manager.model_config.hf_text_config, "num_experts_per_tok", None)
-        return self._dialect.info()
+            self.control = control = SglangInProcessControl(manager)
+            control.server = server
+        self._codec.vocab_size = manager.model_config.vocab_size
+        self._codec.experts_per_token = getattr(manager.model_config.hf_text_config, "num_experts_per_tok", None)
+        return self._codec.info()
 
     async def generate(self, request: Request, out: Output) -> None:
         from sglang.srt.managers.io_struct import GenerateReqInput
 
-        call = GenerateReqInput(input_ids=request.marked_ids, **self._dialect.body(request))
-        self._open.add(request.id)
+        inputs = GenerateReqInput(input_ids=request.marked_ids, **self._codec.body(request))
+        self._running.add(request.id)
         try:
-            async with contextlib.aclosing(self._engine.tokenizer_manager.generate_request(call, None)) as events:
-                async for event in events:
-                    self._dialect.read(msgspec.convert(event, Chunk), request, out)
-        except RollyardError:
-            raise
-        except ValueError as error:
-            raise Refused(f"refused the request: {error}") from error
-        except Exception as error:
-            raise Failed(f"failed with {describe(error)}") from error
+            with engine_errors(refusals=(ValueError,)):
+                async with contextlib.aclosing(self._engine.tokenizer_manager.generate_request(inputs, None)) as events:
+                    async for event in events:
+                        self._codec.read(msgspec.convert(event, SglangChunk), request, out)
         finally:
             if not out.finish:
                 await self.abort(request.id)
-            self._open.discard(request.id)
+            self._running.discard(request.id)
 
     async def abort(self, request_id: str) -> None:
-        if request_id in self._open and self._engine:
+        if request_id in self._running and self._engine:
             self._engine.tokenizer_manager.abort_request(request_id)
 
     async def load(self) -> Load:
-        return Load(running=len(self._open), paused=bool(self._engine.tokenizer_manager.is_pause))
+        return Load(running=len(self._running), paused=bool(self._engine.tokenizer_manager.is_pause))
 
     async def close(self) -> None:
-        """SGLang's own shutdown kills every child of this process, a trainer's data loaders too."""
+        """End the engine's processes. SGLang's own shutdown would kill every child, a trainer's data loaders too."""
         if engine := self._engine:
             from sglang.srt.utils import kill_process_tree
 

@@ -1,4 +1,4 @@
-"""An SGLang server, through its native `/generate` route."""
+"""The adapter for an SGLang server, which uses its native `/generate` route."""
 
 import asyncio
 import re
@@ -10,12 +10,12 @@ import msgspec
 
 from rollyard.engines.base import Finding, Info, Output, Request
 from rollyard.engines.http import Connection, HttpEngine, error_for, total
-from rollyard.engines.sglang.control import SglangRoutes, model_info
-from rollyard.engines.sglang.wire import Chunk, SglangCodec
+from rollyard.engines.sglang.control import SglangHttpControl, model_info
+from rollyard.engines.sglang.wire import SglangChunk, SglangCodec
 from rollyard.errors import RollyardError, Unavailable
 from rollyard.types import Load
 
-_decoder = msgspec.json.Decoder(Chunk)
+_decoder = msgspec.json.Decoder(SglangChunk)
 
 
 def _experts_per_token(model: str) -> int | None:
@@ -29,18 +29,12 @@ def _experts_per_token(model: str) -> int | None:
 
 class SglangServer(HttpEngine):
     def __init__(
-        self,
-        url: str | Connection,
-        *,
-        api_key: str | None = None,
-        admin_key: str | None = None,
-        seeds: bool | None = None,
-        experts_per_token: int | None = None,
+        self, url: str | Connection, *, seeds: bool | None = None, experts_per_token: int | None = None, **keys: Any
     ) -> None:
-        super().__init__(url, api_key=api_key, admin_key=admin_key)
-        self.control = self._routes = SglangRoutes(self.connection)
+        super().__init__(url, **keys)
+        self.control = self._control = SglangHttpControl(self.connection)
         self._seeds, self._experts_per_token = seeds, experts_per_token
-        self._dialect = SglangCodec(self.name, {}, {}, seeds)
+        self._codec = SglangCodec(self.name, {}, {}, seeds)
 
     async def start(self) -> Info:
         http = self.connection
@@ -48,13 +42,15 @@ class SglangServer(HttpEngine):
         if not model:
             raise Unavailable("does not answer at /model_info, so it is not an SGLang server that is ready")
         server = await http.get("/server_info") or await http.get("/get_server_info")
-        dialect, self._routes.server = SglangCodec(self.name, server, model, self._seeds), server
+        self._control.server = server
+        codec = SglangCodec(self.name, server, model, self._seeds)
         if "sampling_mask_max_tokens" in server:
-            dialect.vocabulary = await self._vocabulary()
+            codec.vocab_size = await self._probe_vocab_size()
         if server.get("enable_return_routed_experts") and not self._experts_per_token:
             self._experts_per_token = await asyncio.to_thread(_experts_per_token, model["model_path"])
-        dialect.experts_per_token, self._dialect = self._experts_per_token, dialect
-        info = dialect.info()
+        codec.experts_per_token = self._experts_per_token
+        self._codec = codec
+        info = codec.info()
         if (role := server.get("disaggregation_mode")) in ("prefill", "decode"):
             info.role, info.needs_prefill = role, role == "decode"
         if server.get("incremental_streaming_output") is False:
@@ -67,8 +63,8 @@ class SglangServer(HttpEngine):
             info.findings.append(Finding("note", text))
         return info
 
-    async def _vocabulary(self) -> int | None:
-        """No route gives its size, but the refusal of an impossible number of logprobs does."""
+    async def _probe_vocab_size(self) -> int | None:
+        """Ask for an impossible number of logprobs. The refusal names the vocabulary's size, and no route does."""
         body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
         try:
             await self.connection.call("/generate", body | {"top_logprobs_num": 2**31 - 1})
@@ -78,46 +74,46 @@ class SglangServer(HttpEngine):
         return None
 
     async def _stream(self, request: Request, out: Output) -> None:
-        dialect = self._dialect
+        codec = self._codec
 
         def read(events: list[bytes]) -> None:
             # In a cumulative stream the last event has everything, and the others need no parsing.
             last = _decoder.decode(events[-1])
-            for chunk in [last] if last.first == 0 else map(_decoder.decode, events):
-                dialect.read(chunk, request, out)
+            for chunk in [last] if last.start == 0 else map(_decoder.decode, events):
+                codec.read(chunk, request, out)
 
         await self.connection.stream("/generate", self._body(request) | (request.handoff or {}), read)
 
     async def prefill(self, request: Request, out: Output, hand_over: Callable[[dict[str, Any]], None]) -> None:
-        """Both replicas get the same request at once, and meet in a room on this one's bootstrap port."""
-        host, port = self.connection.host or "", self._routes.server.get("disaggregation_bootstrap_port") or 8998
-        meeting = {"bootstrap_host": f"[{host}]" if ":" in host else host, "bootstrap_port": port}
-        meeting["bootstrap_room"] = 1 + secrets.randbelow(2**63 - 1)  # 0 stands for none
+        """Compute the context. The decode replica gets the request at once, and connects to the bootstrap port."""
+        host, port = self.connection.host or "", self._control.server.get("disaggregation_bootstrap_port") or 8998
+        bootstrap = {"bootstrap_host": f"[{host}]" if ":" in host else host, "bootstrap_port": port}
+        bootstrap["bootstrap_room"] = 1 + secrets.randbelow(2**63 - 1)  # 0 stands for none
 
         def read(events: list[bytes]) -> None:
             for chunk in map(_decoder.decode, events):
-                ended, out.cached_tokens = chunk.meta_info.finish_reason, chunk.meta_info.cached_tokens
+                finish, out.cached_tokens = chunk.meta_info.finish_reason, chunk.meta_info.cached_tokens
                 if chunk.error:
                     raise error_for(chunk.error.code or 400, f"reported an error: {chunk.error.message}")
-                if ended and ended.type == "abort":
-                    raise error_for(ended.status_code, f"ended the request: {ended.message or ended.type}")
-                if ended:
-                    out.add([0], [0.0])  # a sign of life; the token itself comes with the other's reply
+                if finish and finish.type == "abort":
+                    raise error_for(finish.status_code, f"ended the request: {finish.message or finish.type}")
+                if finish:
+                    out.add([0], [0.0])  # shows progress; the real token comes from the decode replica
                     out.finish = "length"
 
-        body = self._body(request) | meeting
-        hand_over(meeting)
+        body = self._body(request) | bootstrap
+        hand_over(bootstrap)
         await self.connection.stream("/generate", body, read)
 
     def _body(self, request: Request) -> dict[str, Any]:
-        return self._dialect.body(request) | {"input_ids": self._context(request)}
+        return self._codec.body(request) | {"input_ids": self._context_json(request)}
 
-    async def _ask_to_abort(self, request_id: str) -> None:
+    async def _send_abort(self, request_id: str) -> None:
         await self.connection.call("/abort_request", {"rid": request_id}, admin=True)
 
     async def load(self) -> Load:
-        names = ("num_running_reqs", "num_queue_reqs", "token_usage", "realtime_tokens_total")
-        found = await self.connection.metrics(*(f"sglang:{name}" for name in names))
-        running, waiting, usage, tokens = (found.get(f"sglang:{name}") for name in names)
+        running, waiting, usage, tokens = await self.connection.metrics(
+            "sglang:num_running_reqs", "sglang:num_queue_reqs", "sglang:token_usage", "sglang:realtime_tokens_total"
+        )
         kv_used = max(value for _, value in usage) if usage else None
         return Load(running=total(running), waiting=total(waiting), kv_used=kv_used, tokens=total(tokens))

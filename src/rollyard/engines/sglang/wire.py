@@ -8,39 +8,48 @@ import msgspec
 import numpy as np
 
 from rollyard.chat.images import data_url
-from rollyard.engines.base import Finding, Info, Output, Request, check_version
+from rollyard.engines.base import Finding, Info, Output, Request
 from rollyard.engines.http import error_for
-from rollyard.engines.wire import StreamError, WeightSpan, check_expansion, sampling_fields
+from rollyard.engines.wire import (
+    StreamError,
+    WeightSpan,
+    check_expansion,
+    check_version,
+    record_version,
+    sampling_fields,
+)
 from rollyard.errors import Failed, Refused
 
 log = logging.getLogger("rollyard")
 VERSIONS = ("1.0", "1.0")
 
 
-class _Finish(msgspec.Struct, gc=False):
+class _FinishReason(msgspec.Struct, gc=False):
     type: str
     message: str | None = None
     status_code: int | None = None
 
 
-class _Meta(msgspec.Struct, gc=False):
+class _MetaInfo(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     output_token_logprobs: list[tuple[float, int, str | None]] | None = None
     output_token_sampling_logprobs: list[float] | None = None
-    finish_reason: _Finish | None = None
+    finish_reason: _FinishReason | None = None
     cached_tokens: int | None = None
     weight_version: str | None = None
     weight_versions: list[WeightSpan] | None = None
     routed_experts: str | None = None
 
 
-class Chunk(msgspec.Struct, gc=False):
-    meta_info: _Meta = msgspec.field(default_factory=_Meta)
+class SglangChunk(msgspec.Struct, gc=False):
+    """One event of a stream."""
+
+    meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
     error: StreamError | None = None
 
     @property
-    def first(self) -> int | None:
+    def start(self) -> int | None:
         """The position of this event's first token: 0 in a cumulative stream."""
         meta = self.meta_info
         if meta.completion_tokens is None or not meta.output_token_logprobs:
@@ -49,16 +58,16 @@ class Chunk(msgspec.Struct, gc=False):
 
 
 class SglangCodec:
-    """How to talk to one SGLang engine, given its own account of its settings and its model."""
+    """Writes the requests and reads the events of one SGLang engine, given the settings that it reports."""
 
     def __init__(self, name: str, server: dict[str, Any], model: dict[str, Any], seeds: bool | None) -> None:
         self._name, self._server, self._model = name, server, model
         # Seeded sampling calls sgl_kernel, and on a CPU without it the whole engine dies.
-        bare_cpu = (server.get("device"), server.get("attention_backend")) == ("cpu", "torch_native")
-        self._seeds = not bare_cpu if seeds is None else seeds
+        lacks_kernels = (server.get("device"), server.get("attention_backend")) == ("cpu", "torch_native")
+        self._seeds = not lacks_kernels if seeds is None else seeds
         self._mask_tokens = 0 if server.get("speculative_algorithm") else server.get("sampling_mask_max_tokens", 0)
         self._warned = False
-        self.vocabulary: int | None = None
+        self.vocab_size: int | None = None
         self.experts_per_token: int | None = None
 
     def info(self) -> Info:
@@ -78,7 +87,7 @@ class SglangCodec:
             kind="SGLang",
             version=server.get("version"),
             models=tuple(dict.fromkeys(filter(None, (model.get("model_path"), model.get("served_model_name"))))),
-            # A sample must be able to go on from any of its tokens, so the limit on prompts is the one that counts.
+            # A sample must be able to resume from any of its tokens, so the limit on prompts is the one that counts.
             context_tokens=longest_prompt + 1 if longest_prompt else server.get("context_length"),
             kv_tokens=(server.get("max_total_num_tokens") or 0) * (server.get("dp_size") or 1) or None,
             weights=model.get("weight_version"),
@@ -89,11 +98,11 @@ class SglangCodec:
         )
 
     def body(self, request: Request) -> dict[str, Any]:
-        """Everything but the context."""
+        """Return the request's body, without its `input_ids`."""
         sampling = request.sampling
         largest = max(request.prompt.max(), request.response.max(initial=0))
-        if self.vocabulary and largest >= self.vocabulary:  # SGLang does not check, and dies
-            raise Refused(f"has a vocabulary of {self.vocabulary} tokens, and the context holds the id {largest}")
+        if self.vocab_size and largest >= self.vocab_size:  # SGLang does not check, and dies
+            raise Refused(f"has a vocabulary of {self.vocab_size} tokens, and the context holds the id {largest}")
         params = {
             "n": 1,
             "max_new_tokens": request.max_tokens,
@@ -114,36 +123,36 @@ class SglangCodec:
             body["return_sampling_mask"] = True  # the only way to get logprobs that are renormalised after the cuts
         elif sampling.temperature and (sampling.top_p < 1 or sampling.top_k or sampling.min_p) and not self._warned:
             self._warned = True
-            how = f"; set top_k to at most {self._mask_tokens} as well" if self._mask_tokens else ""
-            log.warning("%s: SGLang's logprobs are not renormalised after top-p or min-p%s", self._name, how)
+            remedy = f"; set top_k to at most {self._mask_tokens} as well" if self._mask_tokens else ""
+            log.warning("%s: SGLang's logprobs are not renormalised after top-p or min-p%s", self._name, remedy)
         return body
 
-    def read(self, chunk: Chunk, request: Request, out: Output) -> None:
+    def read(self, chunk: SglangChunk, request: Request, out: Output) -> None:
         if chunk.error:
             raise error_for(chunk.error.code or 400, f"reported an error: {chunk.error.message}")
-        meta, have = chunk.meta_info, len(out.tokens)
+        meta, received = chunk.meta_info, len(out.tokens)
         if request.images:
             check_expansion(request, count=meta.prompt_tokens or None)
         if entries := meta.output_token_logprobs:
-            known = have - (chunk.first or 0)
-            if known < 0:
-                raise Failed(f"left out {-known} tokens of its stream")
+            repeated = received - (chunk.start or 0)
+            if repeated < 0:
+                raise Failed(f"left out {-repeated} tokens of its stream")
             logprobs = meta.output_token_sampling_logprobs or [entry[0] for entry in entries]
-            out.add([entry[1] for entry in entries[known:]], logprobs[known:])
+            out.add([entry[1] for entry in entries[repeated:]], logprobs[repeated:])
         if meta.cached_tokens is not None:
             out.cached_tokens = meta.cached_tokens
         if meta.weight_versions:
             out.versions = [(span.start, span.version) for span in meta.weight_versions]
-        elif meta.weight_version and not (out.versions and out.versions[-1][1] == meta.weight_version):
-            out.versions = [*out.versions, (have, meta.weight_version)]
-        if ended := meta.finish_reason:
-            if ended.type not in ("stop", "length", "abort") or (ended.status_code or 0) >= 400:
-                raise error_for(ended.status_code, f"ended the request: {ended.message or ended.type}")
-            if meta.completion_tokens not in (None, len(out.tokens)) and ended.type != "abort":
+        elif meta.weight_version:
+            record_version(out, received, meta.weight_version)
+        if finish := meta.finish_reason:
+            if finish.type not in ("stop", "length", "abort") or (finish.status_code or 0) >= 400:
+                raise error_for(finish.status_code, f"ended the request: {finish.message or finish.type}")
+            if meta.completion_tokens not in (None, len(out.tokens)) and finish.type != "abort":
                 raise Failed(f"counted {meta.completion_tokens} tokens and sent logprobs for {len(out.tokens)}")
-            if meta.routed_experts and ended.type != "abort":
+            if meta.routed_experts and finish.type != "abort":
                 out.routed_experts = self._experts(meta.routed_experts, request, out)
-            out.finish = ended.type  # type: ignore[assignment]
+            out.finish = finish.type  # type: ignore[assignment]
 
     def _experts(self, encoded: str, request: Request, out: Output) -> np.ndarray:
         if not self.experts_per_token:

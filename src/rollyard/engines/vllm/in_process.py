@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 
 from rollyard.chat.images import from_png
-from rollyard.engines.base import Engine, Info, Output, Request, check_version
-from rollyard.engines.vllm.control import VllmCalls
-from rollyard.engines.vllm.wire import VERSIONS, Params, finish
-from rollyard.engines.wire import check_expansion
-from rollyard.errors import Failed, Refused, RollyardError, SetupError, Unavailable, describe, require
+from rollyard.engines.base import Engine, Info, Output, Request
+from rollyard.engines.vllm.control import VllmInProcessControl
+from rollyard.engines.vllm.wire import VERSIONS, ParamsBuilder, set_finish
+from rollyard.engines.wire import check_expansion, check_version, engine_errors
+from rollyard.errors import SetupError, Unavailable, describe, require
 from rollyard.types import Load
 
 
 class VllmEngine(Engine):
-    """The options are those of `vllm.AsyncEngineArgs`."""
+    """Runs an `AsyncLLM`. The options are those of `vllm.AsyncEngineArgs`."""
 
     def __init__(self, model: str, *, seeds: bool = False, **options: Any) -> None:
         super().__init__("vllm")
         self._options = {"model": model, "logprobs_mode": "processed_logprobs", "disable_log_stats": True, **options}
         self._llm: Any = None
-        self._open = 0
-        self._seeds, self._params = seeds, Params(self.name)
+        self._running = 0
+        self._seeds, self._params = seeds, ParamsBuilder(self.name)
 
     def _build(self) -> Any:
         from vllm import AsyncEngineArgs
@@ -38,14 +38,13 @@ class VllmEngine(Engine):
                 self._llm = await asyncio.to_thread(self._build)
             except Exception as error:
                 raise SetupError(f"vLLM did not start: {describe(error)}") from error
-            self.control = VllmCalls(self._llm)
+            self.control = VllmInProcessControl(self._llm)
         if self._llm.errored:
             raise Unavailable("has died; see vLLM's log")
         config = self._llm.vllm_config
-        fragile = config.device_config.device_type == "cpu" and config.scheduler_config.enable_chunked_prefill
-        self._params.safe_tokens = (
-            config.scheduler_config.max_num_batched_tokens if fragile and not self._seeds else None
-        )
+        scheduler = config.scheduler_config
+        if config.device_config.device_type == "cpu" and scheduler.enable_chunked_prefill and not self._seeds:
+            self._params.unsplit_tokens = scheduler.max_num_batched_tokens
         return Info(
             kind="vLLM",
             version=version,
@@ -61,41 +60,34 @@ class VllmEngine(Engine):
 
     async def generate(self, request: Request, out: Output) -> None:
         from vllm.exceptions import VLLMClientError
+
+        self._running += 1
+        try:
+            with engine_errors(refusals=(ValueError, VLLMClientError)), self._params.open(request) as fields:
+                await self._generate(request, fields, out)
+        finally:
+            self._running -= 1
+
+    async def _generate(self, request: Request, fields: dict[str, Any], out: Output) -> None:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
-        self._open += 1
-        try:
-            fields = self._params.open(request)
-            if request.images:
-                marked: dict[str, Any] = {"prompt_token_ids": request.marked_ids, "cache_salt": request.cache_salt}
-                marked["multi_modal_data"] = {"image": [from_png(image.png) for image in request.images]}
-                (prompt,) = await self._llm.renderer.render_cmpl_async([marked])
-                check_expansion(request, list(prompt["prompt_token_ids"]))
-            params = SamplingParams(
-                **fields,
-                detokenize=bool(request.sampling.stop),
-                output_kind=RequestOutputKind.DELTA,
-            )
-            async with contextlib.aclosing(self._llm.generate(prompt, params, request.id)) as results:
-                async for result in results:
-                    _read(result, out)
-        except RollyardError:
-            raise
-        except (ValueError, VLLMClientError) as error:
-            raise Refused(f"refused the request: {error}") from error
-        except Exception as error:
-            raise Failed(f"failed with {describe(error.__cause__ or error)}") from error
-        finally:
-            self._open -= 1
-            self._params.close(request)
+        if request.images:
+            marked: dict[str, Any] = {"prompt_token_ids": request.marked_ids, "cache_salt": request.cache_salt}
+            marked["multi_modal_data"] = {"image": [from_png(image.png) for image in request.images]}
+            (prompt,) = await self._llm.renderer.render_cmpl_async([marked])
+            check_expansion(request, list(prompt["prompt_token_ids"]))
+        params = SamplingParams(**fields, detokenize=bool(request.sampling.stop), output_kind=RequestOutputKind.DELTA)
+        async with contextlib.aclosing(self._llm.generate(prompt, params, request.id)) as results:
+            async for result in results:
+                _read(result, out)
 
     async def abort(self, request_id: str) -> None:
         await self._llm.abort(request_id)
 
     async def load(self) -> Load:
-        return Load(running=self._open)
+        return Load(running=self._running)
 
     async def close(self) -> None:
         if self._llm:
@@ -114,4 +106,4 @@ def _read(result: Any, out: Output) -> None:
         out.versions = [(span.start, span.version) for span in choice.weight_versions or ()]
         if choice.routed_experts is not None:
             out.routed_experts = choice.routed_experts.astype(np.int16)
-        finish(out, choice.finish_reason)
+        set_finish(out, choice.finish_reason)

@@ -1,4 +1,4 @@
-"""A vLLM server: its token route, or `/v1/completions` where that is switched off."""
+"""The adapter for a vLLM server. It uses the token route, or `/v1/completions` where that is switched off."""
 
 import asyncio
 import base64
@@ -11,32 +11,31 @@ import msgspec
 import numpy as np
 
 from rollyard.chat.images import data_url
-from rollyard.engines.base import Finding, Info, Output, Request, check_version
+from rollyard.engines.base import Finding, Info, Output, Request
 from rollyard.engines.http import Connection, HttpEngine, WrongRoute, error_for, total
-from rollyard.engines.vllm.control import VllmRoutes
-from rollyard.engines.vllm.wire import CPU_STEP_TOKENS, VERSIONS, Params, finish
-from rollyard.engines.wire import StreamError, WeightSpan, check_expansion
+from rollyard.engines.vllm.control import VllmHttpControl
+from rollyard.engines.vllm.wire import CPU_STEP_TOKENS, VERSIONS, ParamsBuilder, set_finish
+from rollyard.engines.wire import StreamError, WeightSpan, check_expansion, check_version
 from rollyard.errors import Failed, Refused, Unavailable
 from rollyard.types import Load
 
 TOKEN_ROUTE, TEXT_ROUTE = "/inference/v1/generate", "/v1/completions"
 _IMAGES_REMEDY = "start it with --enable-scale-out"
-_USAGE = {"include_usage": True}
-_FOR_A_DECODER = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fromkeys(
-    ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
-)
+_STREAM_OPTIONS = {"include_usage": True}
+_REMOTE_DECODE_PARAMS: dict[str, bool | None] = {"do_remote_decode": True, "do_remote_prefill": False}
+_REMOTE_DECODE_PARAMS |= dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
 
 
-class _Chosen(msgspec.Struct, gc=False):
+class _TokenLogprob(msgspec.Struct, gc=False):
     logprob: float
 
 
 class _Logprobs(msgspec.Struct, gc=False):
-    content: list[_Chosen] | None = None
-    token_logprobs: list[float] | None = None
+    content: list[_TokenLogprob] | None = None  # on the token route
+    token_logprobs: list[float] | None = None  # on /v1/completions
 
 
-class _Choice(msgspec.Struct, gc=False):
+class _VllmChoice(msgspec.Struct, gc=False):
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
@@ -45,23 +44,23 @@ class _Choice(msgspec.Struct, gc=False):
     routed_experts: str | None = None
 
 
-class _Details(msgspec.Struct, gc=False):
+class _PromptTokensDetails(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct, gc=False):
+class _VllmUsage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _PromptTokensDetails | None = None
 
 
-class _Chunk(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+class _VllmChunk(msgspec.Struct, gc=False):
+    choices: list[_VllmChoice] | None = None
+    usage: _VllmUsage | None = None
     prompt_token_ids: list[int] | None = None
     error: StreamError | None = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
+_decode = msgspec.json.Decoder(_VllmChunk).decode
 
 
 def _read(events: list[bytes], request: Request, out: Output) -> None:
@@ -70,10 +69,9 @@ def _read(events: list[bytes], request: Request, out: Output) -> None:
             check_expansion(request, chunk.prompt_token_ids, chunk.usage.prompt_tokens if chunk.usage else None)
         for choice in chunk.choices or ():
             if tokens := choice.token_ids:
-                found = choice.logprobs or _Logprobs()
-                out.add(
-                    tokens, [entry.logprob for entry in found.content] if found.content else found.token_logprobs or []
-                )
+                logprobs = choice.logprobs or _Logprobs()
+                values = [entry.logprob for entry in logprobs.content] if logprobs.content else logprobs.token_logprobs
+                out.add(tokens, values or [])
             elif tokens is None and choice.text:
                 raise Refused("sent text without token ids; it needs a vLLM that knows return_token_ids")
             if choice.finish_reason:
@@ -81,7 +79,7 @@ def _read(events: list[bytes], request: Request, out: Output) -> None:
                     out.versions = [(span.start, span.version) for span in choice.weight_versions]
                 if choice.routed_experts:
                     out.routed_experts = np.load(io.BytesIO(base64.b64decode(choice.routed_experts))).astype(np.int16)
-                finish(out, choice.finish_reason)
+                set_finish(out, choice.finish_reason)
         if chunk.usage and chunk.usage.prompt_tokens_details:
             out.cached_tokens = chunk.usage.prompt_tokens_details.cached_tokens
         if chunk.error:
@@ -91,11 +89,12 @@ def _read(events: list[bytes], request: Request, out: Output) -> None:
 class VllmServer(HttpEngine):
     def __init__(self, url: str | Connection, *, api_key: str | None = None, seeds: bool | None = None) -> None:
         super().__init__(url, api_key=api_key)
-        self._model, self._seeds, self._params = "", seeds, Params(self.name)
+        self._model = ""
+        self._seeds, self._params = seeds, ParamsBuilder(self.name)
         self._route = TOKEN_ROUTE
         self._has_dev_routes = False
-        self._aborting: tuple[list[str], asyncio.Task[None]] | None = None
-        self.control = self._routes = VllmRoutes(self.connection)
+        self._pending_abort: tuple[list[str], asyncio.Task[None]] | None = None
+        self.control = self._control = VllmHttpControl(self.connection)
 
     async def start(self) -> Info:
         http = self.connection
@@ -114,31 +113,29 @@ class VllmServer(HttpEngine):
         weights = (await http.get("/weight_info")).get("weight_version")
         self._has_dev_routes = weights is not None
         if not self._has_dev_routes:
-            findings.append(
-                Finding("note", "has no routes for pausing or weights; start it with VLLM_SERVER_DEV_MODE=1")
-            )
-        caches = (await http.metrics("vllm:cache_config_info")).get("vllm:cache_config_info", [])
-        sizes = [dict(re.findall(r'(\w+)="([^"]*)"', labels)) for labels, _ in caches]
-        if not sizes:
-            findings.append(
-                Finding("note", "does not report its load at /metrics; start it without --disable-log-stats")
-            )
-        if any(size.get("enable_prefix_caching") == "False" for size in sizes):
-            findings.append(
-                Finding("warning", "computes each prompt for every sample; start it with --enable-prefix-caching")
-            )
-        self._routes.on_cpu = any(map(_looks_like_cpu, sizes))
-        fragile = self._routes.on_cpu and not self._seeds
-        self._params.safe_tokens = 0 if self._seeds is False else CPU_STEP_TOKENS if fragile else None
-        findings += self._params.findings()
+            text = "has no routes for pausing or weights; start it with VLLM_SERVER_DEV_MODE=1"
+            findings.append(Finding("note", text))
+        (series,) = await http.metrics("vllm:cache_config_info")
+        caches = [dict(re.findall(r'(\w+)="([^"]*)"', labels)) for labels, _ in series]
+        if not caches:
+            text = "does not report its load at /metrics; start it without --disable-log-stats"
+            findings.append(Finding("note", text))
+        if any(cache.get("enable_prefix_caching") == "False" for cache in caches):
+            text = "computes each prompt for every sample; start it with --enable-prefix-caching"
+            findings.append(Finding("warning", text))
+        self._control.on_cpu = any(map(_looks_like_cpu, caches))
+        if self._seeds is None:
+            self._params.unsplit_tokens = CPU_STEP_TOKENS if self._control.on_cpu else None
+        else:
+            self._params.unsplit_tokens = None if self._seeds else 0
         return Info(
             kind="vLLM",
             version=version,
             models=tuple(dict.fromkeys(name for card in cards for name in (card.get("root"), card["id"]) if name)),
             context_tokens=cards[0].get("max_model_len"),
-            kv_tokens=sum(_number(size, "block_size") * _number(size, "num_gpu_blocks") for size in sizes) or None,
+            kv_tokens=sum(_int_label(c, "block_size") * _int_label(c, "num_gpu_blocks") for c in caches) or None,
             weights=weights,
-            findings=findings,
+            findings=findings + self._params.findings(),
             logprobs_remedy="start it with --logprobs-mode processed_logprobs",
             experts_remedy="start it with --enable-scale-out --enable-return-routed-experts",
             cached_remedy="start it with --enable-prompt-tokens-details",
@@ -147,7 +144,7 @@ class VllmServer(HttpEngine):
         )
 
     async def _has_token_route(self) -> bool:
-        """An empty request is refused as malformed where the route is open, and starts nothing."""
+        """Send an empty request, which an open route refuses as malformed and which starts nothing."""
         try:
             await self.connection.call(TOKEN_ROUTE, {})
         except WrongRoute:
@@ -157,32 +154,31 @@ class VllmServer(HttpEngine):
         return True
 
     async def _stream(self, request: Request, out: Output) -> None:
-        params, route = self._params.open(request), self._route
-        try:
-            await self._send(route, request, params, out)
-        except WrongRoute:
-            if route == TEXT_ROUTE:
-                raise
-            self._route = TEXT_ROUTE
-            await self._send(TEXT_ROUTE, request, params, out)
-        finally:
-            self._params.close(request)
+        route = self._route
+        with self._params.open(request) as params:
+            try:
+                await self._send(route, request, params, out)
+            except WrongRoute:
+                if route == TEXT_ROUTE:
+                    raise
+                self._route = TEXT_ROUTE
+                await self._send(TEXT_ROUTE, request, params, out)
 
     def _send(self, route: str, request: Request, params: dict[str, Any], out: Output) -> Awaitable[None]:
-        body, headers = self._body(route, request, params) | {"stream": True, "stream_options": _USAGE}, None
-        if request.handoff:
-            body, headers = body | request.handoff, {"X-Request-Id": request.id}
+        body = self._body(route, request, params) | {"stream": True, "stream_options": _STREAM_OPTIONS}
+        body |= request.handoff or {}
+        headers = {"X-Request-Id": request.id} if request.handoff else None
         return self.connection.stream(route, body, lambda events: _read(events, request, out), headers)
 
     async def prefill(self, request: Request, out: Output, hand_over: Callable[[dict[str, Any]], None]) -> None:
-        """The replica keeps the blocks until the other has read them, or their lease ends."""
-        params = self._params.open(request) | {"max_tokens": 1, "seed": None}
-        self._params.close(request)
-        body = self._body(self._route, request, params) | {"stream": False, "kv_transfer_params": _FOR_A_DECODER}
-        reply = await self.connection.call(self._route, body, None, headers={"X-Request-Id": request.id})
+        """Compute the context. The replica keeps the blocks until the decoder reads them or their lease ends."""
+        with self._params.open(request) as params:
+            body = self._body(self._route, request, params | {"max_tokens": 1, "seed": None})
+        body |= {"stream": False, "kv_transfer_params": _REMOTE_DECODE_PARAMS}
+        response = await self.connection.call(self._route, body, timeout_s=None, headers={"X-Request-Id": request.id})
         try:
-            _read([reply], request, out)
-            transfer = msgspec.json.decode(reply).get("kv_transfer_params")
+            _read([response], request, out)
+            transfer = msgspec.json.decode(response).get("kv_transfer_params")
         except (msgspec.DecodeError, ValueError) as error:
             raise Failed(f"sent a reply that cannot be read: {error}") from error
         if transfer:
@@ -198,49 +194,59 @@ class VllmServer(HttpEngine):
             body["cache_salt"] = request.cache_salt
         if route == TOKEN_ROUTE:
             params = params | {"detokenize": bool(request.sampling.stop)}
-            body |= {"token_ids": self._context(request), "sampling_params": params}
+            body |= {"token_ids": self._context_json(request), "sampling_params": params}
             if request.images:
                 parts = [{"type": "image_url", "url": data_url(image.png)} for image in request.images]
                 body |= {"content_parts": parts, "return_token_ids": True}
         elif request.images:
             raise Refused(f"takes no images: {_IMAGES_REMEDY}")
         else:
-            body |= {"prompt": self._context(request), "return_token_ids": True, "add_special_tokens": False, **params}
+            body |= {
+                "prompt": self._context_json(request),
+                "return_token_ids": True,
+                "add_special_tokens": False,
+                **params,
+            }
         return body
 
-    async def _ask_to_abort(self, request_id: str) -> None:
-        """All that are aborted in one turn of the loop go in one call."""
-        ids, call = self._aborting = self._aborting or ([], asyncio.create_task(self._abort_together()))
+    async def _send_abort(self, request_id: str) -> None:
+        """Batch the aborts of one iteration of the event loop into one call."""
+        ids, call = self._pending_abort = self._pending_abort or ([], asyncio.create_task(self._send_pending_abort()))
         ids.append(request_id)
         await asyncio.shield(call)
 
-    async def _abort_together(self) -> None:
-        assert self._aborting
-        (ids, _), self._aborting = self._aborting, None
-        token_route = self._route == TOKEN_ROUTE
-        names = [f"generate-tokens-{each}" if token_route else f"cmpl-{each}-0" for each in ids]
-        await self.connection.call("/inference/v1" * token_route + "/abort_requests", {"request_ids": names})
+    async def _send_pending_abort(self) -> None:
+        assert self._pending_abort
+        (ids, _), self._pending_abort = self._pending_abort, None
+        if self._route == TOKEN_ROUTE:
+            route, names = "/inference/v1/abort_requests", [f"generate-tokens-{each}" for each in ids]
+        else:
+            route, names = "/abort_requests", [f"cmpl-{each}-0" for each in ids]
+        await self.connection.call(route, {"request_ids": names})
 
     async def load(self) -> Load:
-        names = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
-        names += ["generation_tokens_total", "prompt_tokens_total"]
-        found = await self.connection.metrics(*(f"vllm:{name}" for name in names))
-        running, waiting, usage, generated, prompted = (found.get(f"vllm:{name}") for name in names)
+        running, waiting, usage, generated, prefilled = await self.connection.metrics(
+            "vllm:num_requests_running",
+            "vllm:num_requests_waiting",
+            "vllm:kv_cache_usage_perc",
+            "vllm:generation_tokens_total",
+            "vllm:prompt_tokens_total",
+        )
         return Load(
             running=total(running),
             waiting=total(waiting),
             kv_used=sum(value for _, value in usage) / len(usage) if usage else None,
-            tokens=total(generated + (prompted or [])) if generated else None,
+            tokens=total(generated + prefilled) if generated else None,
             paused=self._has_dev_routes and bool((await self.connection.get("/is_paused")).get("is_paused")),
         )
 
 
-def _number(labels: dict[str, str], name: str) -> int:
+def _int_label(labels: dict[str, str], name: str) -> int:
     return int(labels[name]) if labels.get(name, "").isdigit() else 0
 
 
 def _looks_like_cpu(cache: dict[str, str]) -> bool:
-    """No open route names the device. Only the CPU back end picks such blocks, or sizes its cache in bytes, unasked."""
-    unasked = cache.get("user_specified_block_size") == "False"
-    block = _number(cache, "block_size")
-    return (unasked and block == 128) or (_number(cache, "kv_cache_memory_bytes") > 0 and block % 32 == 0)
+    """Guess the device, which no route names. Only on a CPU are 128-token blocks or a size in bytes the default."""
+    default_size = cache.get("user_specified_block_size") == "False"
+    block = _int_label(cache, "block_size")
+    return (default_size and block == 128) or (_int_label(cache, "kv_cache_memory_bytes") > 0 and block % 32 == 0)

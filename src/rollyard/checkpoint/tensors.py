@@ -1,4 +1,4 @@
-"""The form that every source of weights is brought to."""
+"""The common form of every source of weights, and its division into buckets."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -6,26 +6,26 @@ from typing import Any
 
 import torch
 
-Named = tuple[str, torch.Tensor]
+NamedTensor = tuple[str, torch.Tensor]
 BUCKET_BYTES = 128 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Parts:
-    """`tensors(wanted)` gives whole tensors one by one: those of these names, or with None all."""
+class TensorSource:
+    """A lazy set of weights. `tensors(wanted)` yields those with these names, or with None all, each in full."""
 
     shapes: dict[str, tuple[int, ...]] | None  # None for a source that can be read only once
-    tensors: Callable[[Collection[str] | None], Iterator[Named]]
-    stored: bool = False  # whether its names are a checkpoint's
-    collective: bool = False  # whether every rank must run through `tensors`
+    tensors: Callable[[Collection[str] | None], Iterator[NamedTensor]]
+    has_stored_names: bool = False  # its names are those of a checkpoint, and not of a module
+    collective: bool = False  # every rank must iterate over `tensors`
     padded: Collection[str] = ()  # tensors that may have more rows than the vocabulary
-    lent: bool = False  # whether the other ranks are running through it now
+    lent: bool = False  # the other ranks are iterating over it now
     config: Any = None  # of the transformers model that it is from
 
 
-def buckets(tensors: Iterable[Named]) -> Iterator[list[Named]]:
-    """Each list is emptied when the next is asked for, so that no more than one bucket and one tensor are held."""
-    bucket: list[Named] = []
+def buckets(tensors: Iterable[NamedTensor]) -> Iterator[list[NamedTensor]]:
+    """Group tensors by size. The list is emptied and reused, so that only one bucket and one tensor are held."""
+    bucket: list[NamedTensor] = []
     size = 0
     for name, tensor in tensors:
         if bucket and size + tensor.nbytes > BUCKET_BYTES:

@@ -12,13 +12,12 @@ from torch import bfloat16, empty
 
 import tiny
 from rollyard import InputError, RollyardError, SetupError, Yard
-from rollyard.checkpoint import parts
 from rollyard.checkpoint.folder import read_folder
 from trainable import Trainable
 from updating import load, nudged
 
 
-class Receiving(Trainable):
+class TensorReplica(Trainable):
     def __init__(self, model):
         self.tensors, self.session, self.groups = {}, False, {}
         super().__init__("sglang", model=model)
@@ -57,15 +56,17 @@ class Receiving(Trainable):
         self.tensors |= pickle.loads(base64.b64decode(serialized_named_tensors[0]))
 
     def has(self, model):
-        theirs = {name: t.to(bfloat16) if t.ndim > 1 else t for name, t in model.state_dict().items()}
-        return self.tensors.keys() == theirs.keys() and all(self.tensors[name].equal(theirs[name]) for name in theirs)
+        expected = {name: t.to(bfloat16) if t.ndim > 1 else t for name, t in model.state_dict().items()}
+        return self.tensors.keys() == expected.keys() and all(
+            self.tensors[name].equal(expected[name]) for name in expected
+        )
 
 
 @pytest.fixture
 def pool(model, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(parts, "BUCKET_BYTES", 10_000)
-    yield (replicas := [Receiving(model), Receiving(model)])
+    monkeypatch.setattr("rollyard.checkpoint.tensors.BUCKET_BYTES", 10_000)
+    yield (replicas := [TensorReplica(model), TensorReplica(model)])
     for replica in replicas:
         replica.close()
 
@@ -97,6 +98,14 @@ def test_a_replica_that_drops_out_of_handles_is_the_only_one_to_miss_the_update(
         update = yard.update_weights(trained := nudged(load(model)), transport="handles", dtype="bfloat16")
         yard.generate([[11, 12]], n=8)
     assert list(update.missed) == [pool[1].url] and pool[0].has(trained) and not pool[1].calls
+
+
+def test_a_broadcast_goes_on_in_a_new_group_without_a_replica_that_does_not_begin(pool, model):
+    pool[1].on["begin_weight_update"] = refuse
+    with Yard([replica.url for replica in pool]) as yard:
+        update = yard.update_weights(trained := nudged(load(model)), transport="broadcast", dtype="bfloat16")
+    assert list(update.missed) == [pool[1].url] and pool[0].has(trained)
+    assert [replica.routes.count("init_weights_update_group") for replica in pool] == [2, 1]
 
 
 def test_a_broadcast_that_breaks_off_leaves_the_earlier_weights(pool, model):

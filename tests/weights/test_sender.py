@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import tiny
 from rollyard import AsyncYard, InputError, RollyardError, Sampling, Yard
-from rollyard.checkpoint import parts
+from rollyard.checkpoint.tensors import TensorSource
 from updating import PROMPTS, gap_of, holds, load, nudged, serves, update_under_load
 
 EXPERTS = tiny.GROUPED | {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
@@ -105,8 +105,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("form", ["dict", "generator", "folder"])
 def test_wrong_names_and_shapes_are_refused_before_any_tensor_changes(yard, model, tmp_path, form):
-    for message, spoil in FAULTS.items():
-        save_file(tensors := spoil(nudged(load(model)).state_dict()), tmp_path / "model.safetensors")
+    for message, corrupt in FAULTS.items():
+        save_file(tensors := corrupt(nudged(load(model)).state_dict()), tmp_path / "model.safetensors")
         with pytest.raises(InputError, match=message):
             yard.update_weights({"dict": tensors, "generator": iter(tensors.items()), "folder": tmp_path}[form])
         assert yard.version == 0 and holds(yard, load(model)) and serves(yard, load(model))
@@ -140,7 +140,7 @@ def test_a_source_that_fails_half_way_changes_nothing(yard, model):
 
 @pytest.mark.parametrize("transport", ["handles", "folder"])
 def test_no_more_than_two_buckets_are_held(tmp_path, monkeypatch, transport):
-    monkeypatch.setattr(parts, "BUCKET_BYTES", bucket := 40_000)
+    monkeypatch.setattr("rollyard.checkpoint.tensors.BUCKET_BYTES", bucket := 40_000)
     trained = nudged(load(folder := tiny.save_model(tmp_path, **tiny.GROUPED | {"num_hidden_layers": 20})))
     alive, peaks = weakref.WeakValueDictionary(), []
 
@@ -153,7 +153,7 @@ def test_no_more_than_two_buckets_are_held(tmp_path, monkeypatch, transport):
 
     shapes = {name: tuple(tensor.shape) for name, tensor in trained.state_dict().items()}
     with Yard(model=folder) as yard:
-        update = yard.update_weights(parts.Parts(shapes, gather), transport=transport)
+        update = yard.update_weights(TensorSource(shapes, gather), transport=transport)
         assert holds(yard, trained) and max(peaks) <= 2 * bucket < update.bytes_sent / 6
 
 

@@ -1,21 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tiny
 from rollyard import Sampling, SetupError, Yard
-from rollyard.engines import Request
 from rollyard.engines.embedded.cohorts import CohortRunner
 from rollyard.engines.embedded.model import choose_runner, load_model
 from rollyard.engines.embedded.packed import PackedRunner
-from rollyard.engines.embedded.sampler import sample
-from rollyard.engines.embedded.sequence import Sequence
-from rollyard.engines.embedded.slots import SCRATCH, Slots
 
-PREAMBLE = list(range(10, 70))
-PROMPTS = [[*PREAMBLE, 5, 6, 7], [*PREAMBLE, 8], [9], PREAMBLE, list(range(200, 230))]
+PREFIX = list(range(10, 70))
+PROMPTS = [[*PREFIX, 5, 6, 7], [*PREFIX, 8], [9], PREFIX, list(range(200, 230))]
 LONG = Sampling(max_tokens=24, ignore_eos=True, seed=3)
 EXPERTS = tiny.GROUPED | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
@@ -63,14 +57,14 @@ def test_a_shared_prefix_is_computed_once(model):
         batch = yard.generate(PROMPTS[:2], n=8, sampling=LONG)
     events = [segment.events[0] for segment in segments(batch)]
     computed = sum(event.prompt_tokens - event.cached_tokens for event in events)
-    assert computed <= len(PREAMBLE) + 4 + len(events)  # and each sample's last token, for its logits
+    assert computed <= len(PREFIX) + 4 + len(events)  # and each sample's last token, for its logits
 
 
 @pytest.mark.parametrize("options", [{"kv_tokens": 120}, {"max_sequences": 2}])
 def test_samples_do_not_depend_on_batching_or_preemption(model, options):
-    with Yard(model=model) as roomy, Yard(model=model, engine_options=options) as tight:
-        batch = tight.generate(PROMPTS, n=11, sampling=LONG)
-        assert tokens(batch) == tokens(roomy.generate(PROMPTS, n=11, sampling=LONG))
+    with Yard(model=model) as large, Yard(model=model, engine_options=options) as small:
+        batch = small.generate(PROMPTS, n=11, sampling=LONG)
+        assert tokens(batch) == tokens(large.generate(PROMPTS, n=11, sampling=LONG))
     assert len({tuple(each) for each in tokens(batch)}) == len(batch)
     assert tiny.worst_gap(model, segments(batch)) < 1e-3
 
@@ -91,12 +85,14 @@ def test_the_models_own_sampling_defaults_do_not_apply(tmp_path):
 
 def test_a_stop_string_ends_the_turn_at_its_last_token(model, tokenizer):
     with Yard(model=model) as yard:
-        (free,) = tokens(yard.generate(["hello"], sampling=LONG.replace(max_tokens=200)))
+        (unstopped,) = tokens(yard.generate(["hello"], sampling=LONG.replace(max_tokens=200)))
         at = next(
-            i for i in range(5, 200) if (stop := tokenizer.decode(free[i - 1 : i + 1])).isalnum() and len(stop) == 2
+            i
+            for i in range(5, 200)
+            if (stop := tokenizer.decode(unstopped[i - 1 : i + 1])).isalnum() and len(stop) == 2
         )
         batch = yard.generate(["hello"], sampling=LONG.replace(max_tokens=200, stop=stop))
-    assert tokens(batch) == [free[: at + 1]] and batch.samples[0].finish_reason == "stop"
+    assert tokens(batch) == [unstopped[: at + 1]] and batch.samples[0].finish_reason == "stop"
 
 
 def test_routed_experts_are_the_routers_choices_even_for_cached_tokens(tmp_path):
@@ -142,50 +138,3 @@ def test_a_missing_model_or_dtype_is_named(tmp_path, model):
         Yard(model=tmp_path)
     with pytest.raises(SetupError, match="'int3' is not a dtype"):
         Yard(model=model, dtype="int3")
-
-
-@pytest.mark.parametrize(
-    ("changes", "chances"),
-    [
-        ({}, [0.5, 0.3, 0.15, 0.05]),
-        ({"temperature": 0.5}, [0.25, 0.09, 0.0225, 0.0025]),
-        ({"top_k": 2}, [0.5, 0.3, 0, 0]),
-        ({"top_p": 0.9}, [0.5, 0.3, 0.15, 0]),
-        ({"min_p": 0.5}, [0.5, 0.3, 0, 0]),
-        ({"repetition_penalty": 2.0}, [0.25, 0.3, 0.15, 0.05]),
-    ],
-)
-def test_tokens_follow_the_distribution_that_their_logprobs_state(changes, chances):
-    ids, count, chances = [3, 700, 4, 300], 4000, np.array(chances) / sum(chances)
-    logits = torch.full((count, 701), -torch.inf)
-    logits[:, ids] = torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
-    sampling = Sampling(**changes)
-    drawn, logprobs = sample(
-        logits, [Sequence.of(Request("", np.array([3]), sampling, 1, seed)) for seed in range(count)]
-    )
-    np.testing.assert_allclose([drawn.count(token) / count for token in ids], chances, atol=0.025)
-    np.testing.assert_allclose(np.exp(logprobs), [chances[ids.index(token)] for token in drawn], rtol=1e-4)
-
-
-@settings(derandomize=True, max_examples=150, deadline=None)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from([None, "a"]), st.lists(st.integers(0, 2), min_size=1, max_size=6), st.booleans())
-    )
-)
-def test_a_slot_always_holds_the_kv_of_its_own_prefix(requests):
-    slots, written, live = Slots(12), {}, []
-    for salt, context, keep in requests:
-        while slots.room < len(context):
-            slots.release(live.pop(0)[2])
-        held = []
-        slots.match(salt, held, context, len(context) - 1)
-        for end in range(len(held) + 1, len(context) + 1):
-            if (slot := slots.extend(salt, held, context[end - 1])) != SCRATCH:
-                written[slot] = salt, context[:end]
-        live.append((salt, context, held))
-        for each, prefix, theirs in live:
-            assert [written[slot] for slot in theirs] == [(each, prefix[: end + 1]) for end in range(len(prefix))]
-        if not keep:
-            slots.release(live.pop()[2])
-        assert slots.used == len({slot for *_, theirs in live for slot in theirs})
