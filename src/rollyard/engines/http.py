@@ -5,14 +5,13 @@ tick and at the stream's end. That saves CPU, and delays no finished request.
 """
 
 import asyncio
-import copy
 import io
 import itertools
 import os
 import re
 import socket
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
@@ -191,7 +190,7 @@ class Connection:
         return found if isinstance(found, dict) else {}
 
     async def metrics(self, *names: str) -> list[Series]:
-        """Return the series of each of these metrics. A full Prometheus parser would cost 100 times as much."""
+        """Return the series of each of these metrics. prometheus_client takes twice as long even for only these."""
         try:
             page = (await self.call("/metrics")).decode(errors="replace")
         except (WrongRoute, Refused, Failed):
@@ -252,27 +251,19 @@ class Connection:
 class HttpEngine(Engine):
     """The base of the HTTP adapters. It encodes the context, and makes sure that an abort ends the request."""
 
-    def __init__(self, url: str | Connection, *, api_key: str | None = None, admin_key: str | None = None) -> None:
+    def __init__(self, url: str | Connection, api_key: str | None = None, admin_key: str | None = None) -> None:
         self.connection = url if isinstance(url, Connection) else Connection(url, api_key, admin_key)
         super().__init__(self.connection.name)
         self._prompt, self._prompt_json = NO_TOKENS, b"[]"
         self._deadlines: dict[str, asyncio.Timeout] = {}  # of the open requests; only an abort sets one
-        self._replicas: Sequence[HttpEngine] = ()  # those behind it, if it sends to a gateway
-
-    def for_gateway(
-        self, connection: Connection, replicas: Sequence["HttpEngine"], previous: "HttpEngine | None"
-    ) -> "HttpEngine":
-        """Return a copy that sends to a gateway to `replicas`, and takes over the open requests of `previous`."""
-        adapter = copy.copy(self)
-        adapter.connection, adapter._replicas = connection, replicas
-        adapter._deadlines = previous._deadlines if previous else {}
-        return adapter
 
     @abstractmethod
-    async def _stream(self, request: Request, out: Output) -> None: ...
+    async def stream(self, request: Request, out: Output) -> None:
+        """Send the request, and read its events into `out` until the response ends."""
 
     @abstractmethod
-    async def _send_abort(self, request_id: str) -> None: ...
+    async def send_abort(self, request_id: str) -> None:
+        """Ask the server to end the request."""
 
     def _context_json(self, request: Request) -> msgspec.Raw:
         if request.images:
@@ -286,7 +277,7 @@ class HttpEngine(Engine):
     async def generate(self, request: Request, out: Output) -> None:
         try:
             async with asyncio.timeout(None) as self._deadlines[request.id]:
-                await self._stream(request, out)
+                await self.stream(request, out)
         except TimeoutError:
             out.finish = out.finish or "abort"
         except Failed:
@@ -302,7 +293,7 @@ class HttpEngine(Engine):
         grace_s = 2.0
         if request_id in self._deadlines:
             try:
-                await asyncio.gather(*(engine._send_abort(request_id) for engine in self._replicas or [self]))
+                await self.send_abort(request_id)
             except RollyardError:
                 grace_s = 0.0
         if (deadline := self._deadlines.get(request_id)) and deadline.when() is None:

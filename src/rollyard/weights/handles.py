@@ -9,8 +9,9 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from rollyard.checkpoint.tensors import NamedTensor
-from rollyard.engines.control import UpdateTarget
+from rollyard.engines.control import Bucket, UpdateTarget
 from rollyard.errors import InputError
+from rollyard.weights.update import FleetCall, specs_of
 
 DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
 
@@ -21,7 +22,15 @@ def check_handles(targets: list[UpdateTarget], device: torch.device) -> None:
             raise InputError(f"{target.name} takes no handles of tensors on {device}: use the transport 'folder'")
 
 
-def make_handles(protocol: str | None, bucket: list[NamedTensor]) -> Any:
+def send_handles(bucket: list[NamedTensor], targets: list[UpdateTarget], call_fleet: FleetCall) -> Any:
+    """Return the replicas that took the bucket."""
+    specs = specs_of(bucket)
+    handles = {protocol: _make_handles(protocol, bucket) for protocol in {t.traits.protocol for t in targets}}
+    messages = {target.replica: Bucket(specs, handles=handles[target.traits.protocol]) for target in targets}
+    return call_fleet("deliver", messages).result()
+
+
+def _make_handles(protocol: str | None, bucket: list[NamedTensor]) -> Any:
     """Serialise a bucket. It may replace the tensors with copies, so keep it until the engine has answered."""
     if protocol == "embedded":
         return bucket  # not a copy, so that emptying it frees the tensors even if the message is still held

@@ -16,15 +16,14 @@ import transformers
 
 from rollyard.checkpoint import delta, lora
 from rollyard.checkpoint.folder import read_folder, write_folder
-from rollyard.checkpoint.schema import ModelSchema
+from rollyard.checkpoint.schema import ModelSchema, validate, validated_tensors, with_ties
 from rollyard.checkpoint.sources import parts_of
 from rollyard.checkpoint.tensors import NamedTensor, buckets
-from rollyard.checkpoint.validation import validate, validated_tensors, with_ties
-from rollyard.engines.control import Bucket, TensorSpec, UpdateOutcome, UpdatePlan, UpdateTarget
+from rollyard.engines.control import UpdateOutcome, UpdatePlan, UpdateTarget
 from rollyard.errors import InputError, RollyardError, describe
 from rollyard.weights.broadcast import BroadcastGroup
-from rollyard.weights.handles import check_handles, make_handles
-from rollyard.weights.update import FleetCall, PendingUpdate, dtype_name, is_adapter
+from rollyard.weights.handles import check_handles, send_handles
+from rollyard.weights.update import PendingUpdate, dtype_name, is_adapter
 
 log = logging.getLogger("rollyard")
 SOURCE_MODEL = "the model"  # names a schema that was built from the source's own config
@@ -37,7 +36,7 @@ class TensorTransport:
         self._model, self._trust_remote_code = model, trust_remote_code
         self._schema: ModelSchema | None = None
         self._folders: list[Path] = []
-        self._group: BroadcastGroup | None = None
+        self._group = BroadcastGroup()
 
     def send(self, weights: Any, transport: str, update: PendingUpdate) -> tuple[UpdateOutcome, int]:
         """Return the fleet's report, and the bytes that went to each replica."""
@@ -72,7 +71,7 @@ class TensorTransport:
 
     def close(self) -> None:
         self._remove_folders(keep=None)
-        self._leave_group()
+        self._group.close()
 
     def _find_schema(self, plan: UpdatePlan, source_config: Any) -> ModelSchema | None:
         """Prefer the model that the engines serve, because the yard's model need only share its tokenizer."""
@@ -135,11 +134,11 @@ class TensorTransport:
             """Go on with the replicas that have not failed. A broadcast needs a group without the others."""
             left = [target for target in update.plan.targets if target.replica in replicas]
             if broadcast and left:
-                self._join(left, device, call_fleet)
+                self._group.join(left, device, call_fleet)
             return left
 
         if broadcast:
-            self._join(targets, device, call_fleet)
+            self._group.join(targets, device, call_fleet)
         else:
             check_handles(targets, device)
         beginning = call_fleet("begin", update.version, update.options.mode, [t.replica for t in targets], broadcast)
@@ -150,11 +149,11 @@ class TensorTransport:
                     break
                 size += sum(tensor.nbytes for _, tensor in bucket)
                 if broadcast:
-                    targets = remaining(self._broadcast(bucket, call_fleet))
+                    targets = remaining(self._group.send(bucket, call_fleet))
                 else:
-                    targets = remaining(_share_handles(bucket, targets, call_fleet))
+                    targets = remaining(send_handles(bucket, targets, call_fleet))
         except BaseException as error:
-            self._leave_group()
+            self._group.close()
             ending = call_fleet("end", describe(error))
             if not isinstance(error, Exception):
                 raise
@@ -164,43 +163,6 @@ class TensorTransport:
                 raise fleet_error from error
             raise
         return call_fleet("end").result(), size
-
-    def _broadcast(self, bucket: list[NamedTensor], call_fleet: FleetCall) -> Any:
-        assert self._group
-        message = Bucket(_specs(bucket), group=self._group.rendezvous.name)
-        receiving = call_fleet("deliver", dict.fromkeys(self._group.ranks, message))
-        self._group.send([tensor for _, tensor in bucket], receiving)
-        return receiving.result()
-
-    def _join(self, targets: list[UpdateTarget], device: torch.device, call_fleet: FleetCall) -> None:
-        """Form a process group with exactly these replicas, unless the current one is that."""
-        if self._group and self._group.fits(targets, device):
-            return
-        self._leave_group()
-        group = BroadcastGroup(targets, device)
-        try:
-            group.form(joining := call_fleet("join", group.rendezvous, group.ranks))
-            joining.result()
-        except BaseException:
-            group.close()
-            raise
-        self._group = group
-
-    def _leave_group(self) -> None:
-        group, self._group = self._group, None
-        if group:
-            group.close()
-
-
-def _specs(bucket: list[NamedTensor]) -> list[TensorSpec]:
-    return [TensorSpec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in bucket]
-
-
-def _share_handles(bucket: list[NamedTensor], targets: list[UpdateTarget], call_fleet: FleetCall) -> Any:
-    specs = _specs(bucket)
-    handles = {protocol: make_handles(protocol, bucket) for protocol in {t.traits.protocol for t in targets}}
-    messages = {target.replica: Bucket(specs, handles=handles[target.traits.protocol]) for target in targets}
-    return call_fleet("deliver", messages).result()
 
 
 @functools.cache

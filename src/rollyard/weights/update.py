@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from rollyard.engines.control import UpdateMode, UpdatePlan
+from rollyard.engines.control import TensorSpec, UpdateMode, UpdatePlan
 from rollyard.errors import InputError
 
 Transport = Literal["auto", "folder", "broadcast", "handles"]
@@ -19,6 +19,10 @@ FleetCall = Callable[..., Future[Any]]  # starts a method of the fleet's updater
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def specs_of(bucket: list[tuple[str, Any]]) -> list[TensorSpec]:
+    return [TensorSpec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in bucket]
 
 
 def is_adapter(source: Any) -> bool:

@@ -4,10 +4,9 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from rollyard.engines.embedded.sequence import Sequence
+from rollyard.engines.embedded.sequence import ModelRunner, Sequence
 from rollyard.engines.embedded.vision import VisionEncoder
 
 
@@ -22,10 +21,8 @@ class _Cohort:
     rope_deltas: Any = None  # how far its images shift the positions; Qwen's models keep this as an attribute
 
 
-class CohortRunner:
+class CohortRunner(ModelRunner):
     """Runs one forward pass for each cohort. Without `use_cache` it recomputes the context: slow, but always right."""
-
-    kv_tokens: int | None = None
 
     def __init__(self, model: Any, max_sequences: int, use_cache: bool, vision: VisionEncoder | None = None) -> None:
         self._model, self._vision = model, vision
@@ -53,9 +50,6 @@ class CohortRunner:
 
     def counts(self) -> tuple[int, int, float | None]:
         return sum(len(cohort.members) for cohort in self._cohorts), len(self._waiting), None
-
-    def routed_experts(self, sequence: Sequence) -> np.ndarray | None:
-        return None
 
     def step(self) -> tuple[list[Sequence], torch.Tensor]:
         ready = [sequence for cohort in self._cohorts for sequence in cohort.members]

@@ -13,11 +13,10 @@ import transformers
 from rollyard.chat.tokenizer import load_tokenizer
 from rollyard.checkpoint.schema import has_vision
 from rollyard.engines.base import Engine, Info, Output, Request
-from rollyard.engines.embedded.control import EmbeddedControl
 from rollyard.engines.embedded.model import choose_runner, load_model
 from rollyard.engines.embedded.sequence import Sequence
 from rollyard.engines.embedded.vision import VisionEncoder
-from rollyard.engines.embedded.worker import EngineThread, SampledToken
+from rollyard.engines.embedded.worker import EmbeddedControl, EngineThread, SampledToken
 from rollyard.engines.wire import record_version
 from rollyard.errors import Failed, Refused, SetupError
 from rollyard.types import Load

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rollyard.engines.embedded.attention import AttentionBatch, KvPool, Span
-from rollyard.engines.embedded.sequence import Sequence
+from rollyard.engines.embedded.sequence import ModelRunner, Sequence
 from rollyard.engines.embedded.slots import SlotTrie
 from rollyard.engines.embedded.vision import VisionEncoder
 
@@ -29,7 +29,7 @@ def layer_windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-class PackedRunner:
+class PackedRunner(ModelRunner):
     """Runs the oldest sequences first. When the KV pool is full, it preempts the newest and recomputes it later."""
 
     def __init__(
@@ -37,7 +37,7 @@ class PackedRunner:
     ) -> None:
         self._model, self._vision = model, vision
         self._step_tokens, self._max_sequences = step_tokens, max_sequences
-        self.kv_tokens: int | None = kv_tokens
+        self.kv_tokens = kv_tokens
         self.pool = KvPool(kv_tokens, layer_windows(model.config.get_text_config()))
         self._expert_modules = [module for name, module in model.named_modules() if name.endswith(".experts")]
         self._experts: torch.Tensor | None = None

@@ -37,7 +37,7 @@ class Sequence:
 class ModelRunner(Protocol):
     """Schedules sequences and runs the model on them."""
 
-    kv_tokens: int | None
+    kv_tokens: int | None = None  # the size of its KV cache, if that is fixed
 
     def add(self, sequence: Sequence) -> None: ...
 
@@ -49,7 +49,8 @@ class ModelRunner(Protocol):
     def counts(self) -> tuple[int, int, float | None]:
         """Return the numbers of running and waiting sequences, and the share of the KV cache that they hold."""
 
-    def routed_experts(self, sequence: Sequence) -> np.ndarray | None: ...
+    def routed_experts(self, sequence: Sequence) -> np.ndarray | None:
+        return None
 
     def reset(self, free_memory: bool = False) -> None:
         """Forget every sequence and all that is cached. With `free_memory`, free the cache until the next step."""

@@ -72,7 +72,7 @@ class EmbeddedServer(HttpEngine):
     async def load(self) -> Load:
         return await _get(self.connection, "/load", Load)
 
-    async def _stream(self, request: Request, out: Output) -> None:
+    async def stream(self, request: Request, out: Output) -> None:
         def read(events: list[bytes]) -> None:
             for chunk in map(_decode, events):
                 chunk.add_to(out)
@@ -81,5 +81,5 @@ class EmbeddedServer(HttpEngine):
 
         await self.connection.stream("/generate", GenerateBody.of(request), read)
 
-    async def _send_abort(self, request_id: str) -> None:
+    async def send_abort(self, request_id: str) -> None:
         await self.connection.call("/abort", request_id)

@@ -52,7 +52,7 @@ class VisionEncoder:
         return self._features[image.digest]
 
 
-class MixedRunner:
+class MixedRunner(ModelRunner):
     """Sends text sequences to the first runner, and those with images to the second. Each has its own attention."""
 
     def __init__(self, model: Any, runners: tuple[ModelRunner, ModelRunner], attentions: tuple[str, str]) -> None:

@@ -8,10 +8,9 @@ from typing import Any
 import msgspec
 
 from rollyard.engines.base import Engine, Info, Output, Request
-from rollyard.engines.sglang.control import SglangInProcessControl
-from rollyard.engines.sglang.wire import SglangChunk, SglangCodec
+from rollyard.engines.sglang.protocol import SglangChunk, SglangCodec, SglangControl
 from rollyard.engines.wire import engine_errors
-from rollyard.errors import SetupError, describe, require
+from rollyard.errors import Failed, SetupError, describe, require
 from rollyard.types import Load
 
 
@@ -80,3 +79,23 @@ class SglangEngine(Engine):
                 task.cancel()
             for pid in engine.get_all_child_pids():
                 await asyncio.to_thread(kill_process_tree, pid)
+
+
+class SglangInProcessControl(SglangControl):
+    """Calls the methods of a tokenizer manager that the server's routes would call."""
+
+    def __init__(self, manager: Any) -> None:
+        super().__init__()
+        self._manager = manager
+
+    async def label(self) -> str | None:
+        return self._manager.config_value("weight_version")  # type: ignore[no-any-return]
+
+    async def _call(self, route: str, **fields: Any) -> None:
+        from sglang.srt.managers import io_struct
+
+        kind = "UpdateWeightFromDisk" if route == "update_weights_from_disk" else route.title().replace("_", "")
+        with engine_errors(f"failed in {route}"):
+            result = await getattr(self._manager, route)(getattr(io_struct, f"{kind}ReqInput")(**fields))
+        if isinstance(result, tuple) and not result[0]:
+            raise Failed(f"failed in {route}: {result[1]}")

@@ -9,10 +9,9 @@ from typing import Any
 import msgspec
 
 from rollyard.engines.base import Finding, Info, Output, Request
-from rollyard.engines.http import Connection, HttpEngine, error_for, total
-from rollyard.engines.sglang.control import SglangHttpControl, model_info
-from rollyard.engines.sglang.wire import SglangChunk, SglangCodec
-from rollyard.errors import RollyardError, Unavailable
+from rollyard.engines.http import Connection, Forbidden, HttpEngine, error_for, total
+from rollyard.engines.sglang.protocol import SglangChunk, SglangCodec, SglangControl
+from rollyard.errors import Failed, Refused, RollyardError, Unavailable
 from rollyard.types import Load
 
 _decoder = msgspec.json.Decoder(SglangChunk)
@@ -73,7 +72,7 @@ class SglangServer(HttpEngine):
                 return int(found[1])
         return None
 
-    async def _stream(self, request: Request, out: Output) -> None:
+    async def stream(self, request: Request, out: Output) -> None:
         codec = self._codec
 
         def read(events: list[bytes]) -> None:
@@ -108,7 +107,7 @@ class SglangServer(HttpEngine):
     def _body(self, request: Request) -> dict[str, Any]:
         return self._codec.body(request) | {"input_ids": self._context_json(request)}
 
-    async def _send_abort(self, request_id: str) -> None:
+    async def send_abort(self, request_id: str) -> None:
         await self.connection.call("/abort_request", {"rid": request_id}, admin=True)
 
     async def load(self) -> Load:
@@ -117,3 +116,29 @@ class SglangServer(HttpEngine):
         )
         kv_used = max(value for _, value in usage) if usage else None
         return Load(running=total(running), waiting=total(waiting), kv_used=kv_used, tokens=total(tokens))
+
+
+class SglangHttpControl(SglangControl):
+    """Calls the admin routes of a server."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection.host)
+        self._connection = connection
+
+    async def label(self) -> str | None:
+        return (await model_info(self._connection)).get("weight_version")
+
+    async def _call(self, route: str, **fields: Any) -> None:
+        try:
+            await self._connection.call(f"/{route}", fields, timeout_s=None, admin=True)
+        except Forbidden as error:
+            remedy = "start it with --admin-api-key KEY, and set ROLLYARD_ADMIN_KEY to that key"
+            raise Refused(f"does not allow /{route}: {remedy}") from error
+        except Refused as error:  # a 400 can come from half way through a load
+            raise Failed(str(error)) from error
+
+
+async def model_info(connection: Connection) -> dict[str, Any]:
+    """Return the server's model info. It is empty unless the server is SGLang or the embedded one."""
+    found = await connection.get("/model_info") or await connection.get("/get_model_info")
+    return found if "model_path" in found else {}

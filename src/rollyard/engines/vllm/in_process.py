@@ -8,8 +8,8 @@ import numpy as np
 
 from rollyard.chat.images import from_png
 from rollyard.engines.base import Engine, Info, Output, Request
-from rollyard.engines.vllm.control import VllmInProcessControl
-from rollyard.engines.vllm.wire import VERSIONS, ParamsBuilder, set_finish
+from rollyard.engines.control import ReceiverTraits
+from rollyard.engines.vllm.protocol import VERSIONS, ParamsBuilder, VllmControl, set_finish
 from rollyard.engines.wire import check_expansion, check_version, engine_errors
 from rollyard.errors import SetupError, Unavailable, describe, require
 from rollyard.types import Load
@@ -22,7 +22,6 @@ class VllmEngine(Engine):
         super().__init__("vllm")
         self._options = {"model": model, "logprobs_mode": "processed_logprobs", "disable_log_stats": True, **options}
         self._llm: Any = None
-        self._running = 0
         self._seeds, self._params = seeds, ParamsBuilder(self.name)
 
     def _build(self) -> Any:
@@ -60,40 +59,63 @@ class VllmEngine(Engine):
 
     async def generate(self, request: Request, out: Output) -> None:
         from vllm.exceptions import VLLMClientError
-
-        self._running += 1
-        try:
-            with engine_errors(refusals=(ValueError, VLLMClientError)), self._params.open(request) as fields:
-                await self._generate(request, fields, out)
-        finally:
-            self._running -= 1
-
-    async def _generate(self, request: Request, fields: dict[str, Any], out: Output) -> None:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
-        if request.images:
-            marked: dict[str, Any] = {"prompt_token_ids": request.marked_ids, "cache_salt": request.cache_salt}
-            marked["multi_modal_data"] = {"image": [from_png(image.png) for image in request.images]}
-            (prompt,) = await self._llm.renderer.render_cmpl_async([marked])
-            check_expansion(request, list(prompt["prompt_token_ids"]))
-        params = SamplingParams(**fields, detokenize=bool(request.sampling.stop), output_kind=RequestOutputKind.DELTA)
-        async with contextlib.aclosing(self._llm.generate(prompt, params, request.id)) as results:
-            async for result in results:
-                _read(result, out)
+        with engine_errors(refusals=(ValueError, VLLMClientError)), self._params.open(request) as fields:
+            prompt = tokens_input(request.token_ids, cache_salt=request.cache_salt)
+            if request.images:
+                marked: dict[str, Any] = {"prompt_token_ids": request.marked_ids, "cache_salt": request.cache_salt}
+                marked["multi_modal_data"] = {"image": [from_png(image.png) for image in request.images]}
+                (prompt,) = await self._llm.renderer.render_cmpl_async([marked])
+                check_expansion(request, list(prompt["prompt_token_ids"]))
+            detokenize = bool(request.sampling.stop)
+            params = SamplingParams(**fields, detokenize=detokenize, output_kind=RequestOutputKind.DELTA)
+            async with contextlib.aclosing(self._llm.generate(prompt, params, request.id)) as results:
+                async for result in results:
+                    _read(result, out)
 
     async def abort(self, request_id: str) -> None:
         await self._llm.abort(request_id)
 
     async def load(self) -> Load:
-        return Load(running=self._running)
+        return Load(running=self._params.open_requests)
 
     async def close(self) -> None:
         if self._llm:
             self._llm.shutdown()
             self._llm.shutdown = lambda: None  # its destructor calls it again, which fails as the interpreter exits
             self._llm = None
+
+
+class VllmInProcessControl(VllmControl):
+    """Calls the methods of an `AsyncLLM` that the server's routes would call."""
+
+    def __init__(self, llm: Any) -> None:
+        super().__init__()
+        self._llm = llm
+
+    async def label(self) -> str | None:
+        return await self._llm.get_weight_version()  # type: ignore[no-any-return]
+
+    async def traits(self) -> ReceiverTraits:
+        config = self._llm.vllm_config
+        workers = config.parallel_config.world_size_across_dp
+        on_cpu = config.device_config.device_type == "cpu"
+        return ReceiverTraits(
+            protocol="vllm", dtype=str(config.model_config.dtype), workers=workers, copies_ties=on_cpu
+        )
+
+    async def _is_paused(self) -> bool:
+        return bool(await self._llm.is_paused())
+
+    async def _call(self, route: str, **fields: Any) -> None:
+        with engine_errors(f"failed in {route}"):
+            if route.endswith(("weight_transfer_engine", "weight_update", "update_weights")):
+                await self._llm.collective_rpc(route, kwargs=fields)
+            else:
+                method = f"{route}_generation" if route in ("pause", "resume") else route
+                await getattr(self._llm, method)(**{name: value for name, value in fields.items() if value != []})
 
 
 def _read(result: Any, out: Output) -> None:

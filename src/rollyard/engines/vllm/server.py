@@ -2,21 +2,24 @@
 
 import asyncio
 import base64
+import contextlib
+import dataclasses
 import io
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 import numpy as np
 
 from rollyard.chat.images import data_url
 from rollyard.engines.base import Finding, Info, Output, Request
+from rollyard.engines.control import ReceiverTraits
 from rollyard.engines.http import Connection, HttpEngine, WrongRoute, error_for, total
-from rollyard.engines.vllm.control import VllmHttpControl
-from rollyard.engines.vllm.wire import CPU_STEP_TOKENS, VERSIONS, ParamsBuilder, set_finish
+from rollyard.engines.vllm.protocol import CPU_STEP_TOKENS, VERSIONS, ParamsBuilder, VllmControl, set_finish
 from rollyard.engines.wire import StreamError, WeightSpan, check_expansion, check_version
-from rollyard.errors import Failed, Refused, Unavailable
+from rollyard.errors import Failed, Refused, SetupError, Unavailable
 from rollyard.types import Load
 
 TOKEN_ROUTE, TEXT_ROUTE = "/inference/v1/generate", "/v1/completions"
@@ -110,7 +113,7 @@ class VllmServer(HttpEngine):
         if self._route == TEXT_ROUTE:
             text = "uses /v1/completions, which names no weight versions or experts; start it with --enable-scale-out"
             findings.append(Finding("warning", text))
-        weights = (await http.get("/weight_info")).get("weight_version")
+        weights = await self._control.label()
         self._has_dev_routes = weights is not None
         if not self._has_dev_routes:
             text = "has no routes for pausing or weights; start it with VLLM_SERVER_DEV_MODE=1"
@@ -153,7 +156,7 @@ class VllmServer(HttpEngine):
             pass
         return True
 
-    async def _stream(self, request: Request, out: Output) -> None:
+    async def stream(self, request: Request, out: Output) -> None:
         route = self._route
         with self._params.open(request) as params:
             try:
@@ -209,7 +212,7 @@ class VllmServer(HttpEngine):
             }
         return body
 
-    async def _send_abort(self, request_id: str) -> None:
+    async def send_abort(self, request_id: str) -> None:
         """Batch the aborts of one iteration of the event loop into one call."""
         ids, call = self._pending_abort = self._pending_abort or ([], asyncio.create_task(self._send_pending_abort()))
         ids.append(request_id)
@@ -239,6 +242,47 @@ class VllmServer(HttpEngine):
             tokens=total(generated + prefilled) if generated else None,
             paused=self._has_dev_routes and bool((await self.connection.get("/is_paused")).get("is_paused")),
         )
+
+
+class VllmHttpControl(VllmControl):
+    """Calls the routes of a server, which has them only in its development mode."""
+
+    _IN_QUERY = ("pause", "sleep", "wake_up")
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+        self._traits: ReceiverTraits | None = None
+        self.on_cpu = False  # there, vLLM keeps a packed copy of the output layer
+
+    async def label(self) -> str | None:
+        return (await self._connection.get("/weight_info")).get("weight_version")
+
+    async def traits(self) -> ReceiverTraits:
+        if self._traits is None:
+            if await self.label() is None:
+                raise SetupError("has no routes for weights: start it with VLLM_SERVER_DEV_MODE=1")
+            workers = (await self._connection.get("/get_world_size")).get("world_size", 1)
+            config = None
+            with contextlib.suppress(Unavailable):  # it gathers a report of its machine first, which can be slow
+                config = (await self._connection.get("/server_info?config_format=json")).get("vllm_config")
+            dtype = config.get("model_config", {}).get("dtype") if isinstance(config, dict) else None
+            self._traits = ReceiverTraits(protocol="vllm", host=self._connection.host, dtype=dtype, workers=workers)
+        return dataclasses.replace(self._traits, copies_ties=self.on_cpu)
+
+    async def _is_paused(self) -> bool:
+        return bool((await self._connection.get("/is_paused")).get("is_paused", True))
+
+    async def _call(self, route: str, **fields: Any) -> None:
+        if route in self._IN_QUERY:
+            query = {name: str(value).lower() if isinstance(value, bool) else value for name, value in fields.items()}
+            route, fields = f"{route}?{urlencode(query, doseq=True)}".rstrip("?"), {}
+        try:
+            await self._connection.call(f"/{route}", fields, timeout_s=None)
+        except WrongRoute as error:
+            raise Refused(f"{error}; start it with VLLM_SERVER_DEV_MODE=1") from error
+        except Refused as error:  # vLLM answers 400 to any ValueError, also one from half way through a load
+            raise Failed(str(error)) from error
 
 
 def _int_label(labels: dict[str, str], name: str) -> int:

@@ -1,7 +1,9 @@
-"""SGLang's requests and events, which are the same over HTTP and in process."""
+"""SGLang's requests, events and weight updates, which are the same over HTTP and in process."""
 
 import base64
+import contextlib
 import logging
+from abc import abstractmethod
 from typing import Any
 
 import msgspec
@@ -9,6 +11,7 @@ import numpy as np
 
 from rollyard.chat.images import data_url
 from rollyard.engines.base import Finding, Info, Output, Request
+from rollyard.engines.control import Bucket, Receiver, ReceiverTraits, Rendezvous
 from rollyard.engines.http import error_for
 from rollyard.engines.wire import (
     StreamError,
@@ -18,7 +21,7 @@ from rollyard.engines.wire import (
     record_version,
     sampling_fields,
 )
-from rollyard.errors import Failed, Refused
+from rollyard.errors import Failed, Refused, RollyardError
 
 log = logging.getLogger("rollyard")
 VERSIONS = ("1.0", "1.0")
@@ -160,3 +163,83 @@ class SglangCodec:
         tokens = len(request.prompt) + len(request.response) + len(out.tokens) - 1
         flat = np.frombuffer(base64.b64decode(encoded), np.int32)
         return flat.astype(np.int16).reshape(tokens, -1, self.experts_per_token)
+
+
+class SglangControl(Receiver):
+    """The steps of an update, as calls of SGLang's routes. A subclass says how a route is called."""
+
+    def __init__(self, host: str | None = None) -> None:
+        self.server: dict[str, Any] = {}  # the settings that the engine reports
+        self._host = host
+        self._group: str | None = None
+        self._flush = self._in_session = False
+        self._released: list[str] = []
+
+    @abstractmethod
+    async def _call(self, route: str, **fields: Any) -> None: ...
+
+    async def traits(self) -> ReceiverTraits:
+        workers = (self.server.get("tp_size") or 1) * (self.server.get("pp_size") or 1)
+        dtype = None if self.server.get("dtype") == "auto" else self.server.get("dtype")
+        return ReceiverTraits(protocol="sglang", host=self._host, dtype=dtype, workers=workers)
+
+    def can_freeze(self, out: Output) -> bool:
+        """Return False if steps overlap: one that began before a pause is read after it, and gets the new label."""
+        server = self.server
+        sequential = server.get("disable_overlap_schedule", True) and (server.get("pp_size") or 1) == 1
+        return bool(sequential and server.get("stream_interval", 1) == 1)
+
+    async def pause(self, flush: bool) -> None:
+        self._flush = flush
+        await self._call("pause_generation", mode="retract" if flush else "in_place")
+        if self._in_session:  # an update broke off, and no other is allowed until that one has ended
+            self._in_session = False
+            with contextlib.suppress(RollyardError):
+                await self._call("end_weight_update")
+
+    async def load(self, folder: str, label: str) -> None:
+        await self._call("update_weights_from_disk", model_path=folder, weight_version=label, flush_cache=self._flush)
+
+    async def resume(self) -> None:
+        await self._call("continue_generation", torch_empty_cache=False)
+
+    async def sleep(self, discard: bool) -> None:
+        """Release the weights only if they may be lost, or have a backup on the host."""
+        await self.pause(flush=True)
+        self._released = ["kv_cache", "cuda_graph"]
+        if discard or self.server.get("enable_weights_cpu_backup"):
+            self._released.append("weights")
+        await self._call("release_memory_occupation", tags=self._released)
+
+    async def wake(self, weights_only: bool) -> None:
+        if tags := [tag for tag in self._released if tag == "weights" or not weights_only]:
+            self._released = [tag for tag in self._released if tag not in tags]
+            await self._call("resume_memory_occupation", tags=tags)
+
+    async def join(self, group: Rendezvous, rank: int) -> None:
+        if self._group:
+            with contextlib.suppress(RollyardError):
+                await self._call("destroy_weights_update_group", group_name=self._group)
+        self._group = group.name
+        fields = group.init_fields(rank)
+        await self._call("init_weights_update_group", **fields, group_name=group.name, backend=group.backend)
+
+    async def begin(self, broadcast: bool) -> None:
+        self._in_session = True
+        await self._call("begin_weight_update")
+
+    async def receive(self, bucket: Bucket) -> None:
+        flush, self._flush = self._flush, False
+        if bucket.group:
+            names, dtypes, shapes = bucket.columns()
+            fields = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": bucket.group}
+            await self._call("update_weights_from_distributed", **fields, flush_cache=flush)
+        else:
+            copies = [bucket.handles] * (await self.traits()).workers
+            await self._call("update_weights_from_tensor", serialized_named_tensors=copies, flush_cache=flush)
+
+    async def end(self, label: str) -> None:
+        """Set the label first. A server that has restarted accepts a label, but then refuses to end the session."""
+        await self._call("update_weight_version", new_version=label, abort_all_requests=False)
+        self._in_session = False
+        await self._call("end_weight_update")
