@@ -4,9 +4,12 @@ import asyncio
 import inspect
 import json
 import re
+import runpy
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,31 +31,71 @@ NEEDS = {
     'backend="vllm"': "vLLM",
     "bench executors": "vLLM",
     "--picker": "Envoy",
+    "envoy -c": "Envoy",
     "prefill=": "a KV connector",
     "integrations.trl": "TRL",
     "integrations.open_instruct": "open-instruct",
     "SharedYard": "a process group",
     "--engine URL": "engines",
     "traces.jsonl": "a trace",
-    "rollyard bench": "a minute; tests/bench runs each kind",
-    "rollyard plan": "a minute; tests/bench runs each kind",
+    "bench client": "a minute; tests/bench runs it",
+    "docker build": "Docker",
+    "make lint": "a run of its own",
+    "make test": "a run of its own",
 }
+# These pages do not begin with an example yet.
+WITHOUT_EXAMPLE = {"architecture.md", "scheduler.md"}
 ROWS = [{"question": f"What is {row} + 1?", "answer": str(row + 1)} for row in range(17)]
 
 
+def examples(text, languages="sh|python"):
+    """Returns the language and the code of each fenced block in one of these languages."""
+    return re.findall(rf"^```({languages})\n(.*?)^```", text, re.M | re.S)
+
+
+# These two run together, in a test of their own.
+GATEWAY_COMMAND, GATEWAY_PROGRAM = (code for _, code in examples((ROOT / "docs" / "gateway.md").read_text()))
+
+
 def blocks(language):
-    found = [(page.name, re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES]
-    return [pytest.param(text, id=f"{name}-{index}") for name, texts in found for index, text in enumerate(texts)]
+    return [
+        pytest.param(code, id=f"{page.name}-{index}")
+        for page in PAGES
+        for index, (_, code) in enumerate(examples(page.read_text(), language))
+    ]
 
 
 def commands(block):
     lines = block.replace("\\\n", " ").splitlines()
-    return [line for line in lines if line.startswith("rollyard ")]
+    return [line for line in lines if shlex.split(line, comments=True)]
+
+
+def can_run(code):
+    return not any(need in code for need in NEEDS)
+
+
+def rollyard_commands_of(target):
+    """Returns the rollyard commands in a target's recipe. It fails if the Makefile has no such target."""
+    dry_run = ["make", "--dry-run", "--old-file=.venv/installed", target]
+    recipe = subprocess.run(dry_run, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    return [line.removeprefix(".venv/bin/") for line in commands(recipe) if line.startswith(".venv/bin/rollyard ")]
+
+
+def check_flags(name, *arguments):
+    typer.main.get_command(app).commands[name].make_context(name, list(arguments))
+
+
+def run_rollyard(arguments):
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    assert result.exit_code == 0, result.output
 
 
 @pytest.fixture
-def world(tmp_path, monkeypatch, model, trainable):
-    """Returns what puts the stand-ins into an example."""
+def localize(tmp_path, monkeypatch, model, trainable):
+    """Returns a function that replaces the models and servers that an example names with the stand-ins."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
     pq.write_table(pa.Table.from_pylist(ROWS[:2]), "prompts.parquet")
@@ -62,28 +105,65 @@ def world(tmp_path, monkeypatch, model, trainable):
     return lambda text: re.sub("|".join(names), lambda found: names[found[0]], text)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_begins_with_an_example_that_these_tests_run(page):
+    if page.name in WITHOUT_EXAMPLE:
+        pytest.xfail("the page has no example yet")
+    introduction = page.read_text().partition("\n## ")[0]
+    assert examples(introduction), "there is no sh or python block before the first section"
+    language, code = examples(introduction)[0]
+    if language == "python":
+        assert can_run(code) and "import rollyard\n" in code, "the first program must run as it stands"
+    else:
+        assert any(map(can_run, commands(code))), "no command of the first block runs"
+
+
 @pytest.mark.parametrize("block", blocks("sh"))
-def test_a_command(block, world):
+def test_a_command(block, localize, tmp_path):
     if block.startswith("rollyard report"):
         for name in ("out", "before", "after"):
             shutil.copy(ROOT / "tests" / "fixtures" / "output-2.parquet", f"{name}.parquet")
+    if re.search(r"rollyard (bench|plan) out\.parquet", block):
+        run_rollyard(
+            localize("run prompts.parquet --engine http://gpu1:8000 --model Qwen/Qwen3-4B --out out.parquet").split()
+        )
+    cluster = runpy.run_path(ROOT / "tests" / "deploy" / "test_kuberay.py")["Cluster"](tmp_path)
+
+    def run(line):
+        program, *arguments = shlex.split(localize(line), comments=True)
+        if program == "rollyard":
+            check_flags(*arguments)
+        if program == "make":
+            (target,) = arguments
+            for command in rollyard_commands_of(target):
+                run(command)
+        elif not can_run(line) or block == GATEWAY_COMMAND:
+            return
+        elif program == "rollyard":
+            assert arguments[0] != "serve", "a server needs a test of its own"
+            simulates = arguments[0] in ("bench", "plan")  # a whole workload would take a minute
+            run_rollyard([*arguments, "--prompts", "8"] if simulates else arguments)
+        elif program == "deploy/kuberay.py":
+            cluster.run(shlex.join(arguments))
+        elif program == ".venv/bin/pytest":
+            subprocess.run([sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments], cwd=ROOT, check=True)
+        else:
+            pytest.fail(f"teach this test to run {program}, or list it in NEEDS")
+
     for line in commands(block):
-        _, name, *words = shlex.split(world(line), comments=True)
-        typer.main.get_command(app).commands[name].make_context(name, list(words))
-        if name != "serve" and not any(need in line for need in NEEDS):
-            handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-            result = CliRunner().invoke(app, [name, *words], catch_exceptions=False)
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-            assert result.exit_code == 0, result.output
+        run(line)
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-def test_a_program(block, world, model, weights):
-    code = compile(world(block), "example", "exec")
-    if any(need in block for need in NEEDS) or "127.0.0.1:8080" in block:
+def test_a_program(block, localize, model, weights):
+    code = compile(localize(block), "example", "exec")
+    if not can_run(block) or block == GATEWAY_PROGRAM:
         return
-    urls, trained = [world(f"http://gpu{number}:8000") for number in (1, 2)], []
+    if "import rollyard\n" in block:  # a whole program, which is given no variables
+        exec(code, scope := {"__name__": "__main__"})
+        assert {sample.error for sample in scope["batch"].samples} == {None}
+        return
+    urls, trained = [localize(f"http://gpu{number}:8000") for number in (1, 2)], []
     given = {
         "rollyard": rollyard,
         "urls": urls,
@@ -110,11 +190,10 @@ def test_a_program(block, world, model, weights):
         assert sample.error is None and sample.generated_tokens
 
 
-def test_the_gateways_example(world, cli, tmp_path):
-    command, program = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs" / "gateway.md").read_text(), re.M | re.S)
-    process = cli.start(*shlex.split(world(command).replace("--port 8080", "--port 0"))[1:])
+def test_the_gateways_example(localize, cli, tmp_path):
+    process = cli.start(*shlex.split(localize(GATEWAY_COMMAND).replace("--port 8080", "--port 0"))[1:])
     try:
-        exec(program.replace("http://127.0.0.1:8080", address(process)), {})
+        exec(GATEWAY_PROGRAM.replace("http://127.0.0.1:8080", address(process)), {})
     finally:
         process.terminate()
         process.communicate()
@@ -124,8 +203,8 @@ def test_the_gateways_example(world, cli, tmp_path):
 
 
 @pytest.mark.parametrize("block", blocks("json"))
-def test_a_row(block, world, model):
-    with rollyard.Yard([world("http://gpu1:8000")], model=model) as yard:
+def test_a_row(block, localize, model):
+    with rollyard.Yard([localize("http://gpu1:8000")], model=model) as yard:
         assert [sample.error for sample in yard.generate([json.loads(block)])] == [None, None]
 
 
@@ -135,6 +214,11 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
-            anchor
-        )
+        anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+        assert not anchor or anchor in anchors, f"{file}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_file_that_a_page_names_exists(page):
+    paths = re.findall(r"`((?:src|tests|examples|benchmarks|deploy)/[\w./-]*)", page.read_text())
+    assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []
