@@ -1,5 +1,5 @@
-"""The parts of kuberay.py."""
+"""This package holds the parts of kuberay.py."""
 
 
 class Failure(Exception):
-    """Its text is all that the user sees."""
+    """This error is shown to the user as its message alone, without a traceback."""

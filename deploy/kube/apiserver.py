@@ -1,4 +1,4 @@
-"""A throw-away etcd and kube-apiserver on loopback."""
+"""This module runs a temporary etcd and kube-apiserver on loopback."""
 
 import contextlib
 import json
@@ -18,26 +18,26 @@ from kube.kubectl import Kubectl, execute
 PROGRAMS = ("etcd", "kube-apiserver", "kubectl")
 PACKAGES = ("etcd", "kubernetes-server", "kubernetes-client")
 CONTEXT = "throw-away"
-START_S = 120
+START_TIMEOUT_S = 120
 
 
 @contextlib.contextmanager
-def throw_away() -> Iterator[Kubectl]:
-    with tempfile.TemporaryDirectory(prefix="rollyard-check-") as name, contextlib.ExitStack() as running:
+def temporary_cluster() -> Iterator[Kubectl]:
+    with tempfile.TemporaryDirectory(prefix="rollyard-check-") as name, contextlib.ExitStack() as stack:
         folder, token = Path(name), secrets.token_hex(16)
         _install(folder / "programs")
-        store, peer, server = _free_ports(3)
+        etcd_port, peer_port, server = _free_ports(3)
         key, tokens = folder / "accounts.key", folder / "tokens.csv"
         execute("openssl", "genrsa", "-out", str(key), "2048")
         tokens.write_text(f"{token},check,check,system:masters\n")
         etcd = {
             "data-dir": folder / "etcd",
-            "listen-client-urls": f"http://127.0.0.1:{store}",
-            "advertise-client-urls": f"http://127.0.0.1:{store}",
-            "listen-peer-urls": f"http://127.0.0.1:{peer}",
+            "listen-client-urls": f"http://127.0.0.1:{etcd_port}",
+            "advertise-client-urls": f"http://127.0.0.1:{etcd_port}",
+            "listen-peer-urls": f"http://127.0.0.1:{peer_port}",
         }
         apiserver = {
-            "etcd-servers": f"http://127.0.0.1:{store}",
+            "etcd-servers": f"http://127.0.0.1:{etcd_port}",
             "bind-address": "127.0.0.1",
             "advertise-address": "127.0.0.1",
             "endpoint-reconciler-type": "none",  # the others refuse a loopback address
@@ -52,11 +52,11 @@ def throw_away() -> Iterator[Kubectl]:
             "disable-admission-plugins": "ServiceAccount",  # no controller is there to make the default one
         }
         processes = {
-            program: running.enter_context(_started(program, flags, folder))
+            program: stack.enter_context(_run_server(program, flags, folder))
             for program, flags in (("etcd", etcd), ("kube-apiserver", apiserver))
         }
         kubectl = _client(folder, server, token)
-        _wait(kubectl, processes, folder)
+        _wait_until_ready(kubectl, processes, folder)
         yield kubectl
 
 
@@ -73,19 +73,22 @@ def _install(prefix: Path) -> None:
 
 
 def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @contextlib.contextmanager
-def _started(program: str, flags: dict[str, object], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    words = [program, *(f"--{flag}={value}" for flag, value in flags.items())]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("ETCD_")}  # those of a real store
-    with (folder / f"{program}.log").open("w") as log, subprocess.Popen(words, stdout=log, stderr=log, env=env) as it:
+def _run_server(program: str, flags: dict[str, object], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    argv = [program, *(f"--{flag}={value}" for flag, value in flags.items())]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("ETCD_")}  # a real etcd's settings
+    with (
+        (folder / f"{program}.log").open("w") as log,
+        subprocess.Popen(argv, stdout=log, stderr=log, env=env) as process,
+    ):
         try:
-            yield it
+            yield process
         finally:
-            it.kill()
+            process.kill()
 
 
 def _client(folder: Path, port: int, token: str) -> Kubectl:
@@ -101,8 +104,8 @@ def _client(folder: Path, port: int, token: str) -> Kubectl:
     return Kubectl(CONTEXT, "default", [f"--kubeconfig={folder / 'kubeconfig'}", f"--cache-dir={folder / 'cache'}"])
 
 
-def _wait(kubectl: Kubectl, processes: dict[str, subprocess.Popen[bytes]], folder: Path) -> None:
-    deadline = time.monotonic() + START_S
+def _wait_until_ready(kubectl: Kubectl, processes: dict[str, subprocess.Popen[bytes]], folder: Path) -> None:
+    deadline = time.monotonic() + START_TIMEOUT_S
     while True:
         with contextlib.suppress(Failure):
             kubectl("get", "--raw=/readyz", "--request-timeout=5s")

@@ -1,4 +1,4 @@
-"""Has an API server judge every manifest, and some broken ones."""
+"""This module has an API server validate every manifest, and checks that it rejects some broken ones."""
 
 import json
 import time
@@ -19,14 +19,14 @@ def find_crds(folder: Path) -> list[Path]:
 def check(kubectl: Kubectl, crds: list[Path]) -> None:
     print(f"Kubernetes {json.loads(kubectl('get', '--raw=/version'))['gitVersion']}")
     for file in crds:
-        _load(kubectl, file)
-    for source, items in _good():
+        _install_crd(kubectl, file)
+    for source, items in _valid_manifests():
         for item in items:
-            _judge(kubectl, item)
+            _validate(kubectl, item)
         print(f"accepted  {source}: {', '.join(item['kind'] for item in items)}")
-    for fault, item, word in _broken():
+    for fault, item, word in _broken_manifests():
         try:
-            _judge(kubectl, item)
+            _validate(kubectl, item)
         except Failure as error:
             if word not in str(error):
                 raise
@@ -36,8 +36,8 @@ def check(kubectl: Kubectl, crds: list[Path]) -> None:
     print("The manifests pass")
 
 
-def _load(kubectl: Kubectl, crd: Path) -> None:
-    """`kubectl wait` fails on a CRD that has no conditions yet."""
+def _install_crd(kubectl: Kubectl, crd: Path) -> None:
+    """Create a CRD, and poll until it is served. `kubectl wait` fails on a CRD that has no conditions yet."""
     kubectl("create", f"--filename={crd}")
     for _ in range(60):
         if crd.stem.removeprefix("ray.io_") in kubectl("api-resources", "--api-group=ray.io", "--output=name"):
@@ -46,14 +46,14 @@ def _load(kubectl: Kubectl, crd: Path) -> None:
     raise Failure(f"the API server does not serve the resource of {crd}: is it KubeRay's own CRD?")
 
 
-def _judge(kubectl: Kubectl, item: Object) -> None:
-    """The CRD knows a pod's fields but not its rules, such as that a mount needs its volume."""
+def _validate(kubectl: Kubectl, item: Object) -> None:
+    """Validate an object and its pods. The CRD knows a pod's fields but not its rules, such as those for mounts."""
     kubectl.send("create", item, "--dry-run=server")
     for spec in manifests.pods(item) if item["kind"] == "RayCluster" else []:
-        _judge(kubectl, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec})
+        _validate(kubectl, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec})
 
 
-def _good() -> Iterator[tuple[str, list[Object]]]:
+def _valid_manifests() -> Iterator[tuple[str, list[Object]]]:
     for file in sorted(manifests.FOLDER.glob("*/kustomization.yaml")):
         yield file.parent.name, manifests.render(file.parent.name)
     for llmd in (False, True):
@@ -66,8 +66,8 @@ def _good() -> Iterator[tuple[str, list[Object]]]:
         )
 
 
-def _broken() -> Iterator[tuple[str, Object, str]]:
-    """With each, a word that the refusal must have."""
+def _broken_manifests() -> Iterator[tuple[str, Object, str]]:
+    """Yield a description, a broken object, and a word that the server's error must contain."""
     misspelt, unmounted = (_ray_cluster(manifests.render("cluster")) for _ in range(2))
     misspelt["spec"]["workerGroupSpecs"][0]["replicaz"] = 1
     yield "a RayCluster with an unknown field", misspelt, "replicaz"

@@ -1,4 +1,4 @@
-"""Makes the RayCluster, finds it and removes it."""
+"""This module creates, finds and deletes the RayCluster."""
 
 from kube import Failure
 from kube.kubectl import Kubectl, Object
@@ -30,8 +30,8 @@ def deploy(kubectl: Kubectl, items: list[Object], wait_s: int) -> None:
     try:
         kubectl("wait", f"{KIND}/{NAME}", "--for=condition=RayClusterProvisioned", f"--timeout={wait_s}s")
     except Failure as error:
-        look = f"{kubectl} describe pods --selector=ray.io/cluster={NAME}"
-        raise Failure(f"{error}\nThe cluster stays, and may still come up. See `{look}`") from None
+        describe_command = f"{kubectl} describe pods --selector=ray.io/cluster={NAME}"
+        raise Failure(f"{error}\nThe cluster stays, and may still come up. See `{describe_command}`") from None
 
 
 def delete(kubectl: Kubectl, volume: bool) -> None:
@@ -39,4 +39,4 @@ def delete(kubectl: Kubectl, volume: bool) -> None:
     kinds = f"rayjobs.ray.io,{KIND},configmaps{',persistentvolumeclaims' if volume else ''}"
     selector = f"--selector=app.kubernetes.io/name={NAME}"
     # In the foreground, so that the next deployment does not meet pods that are on their way out.
-    kubectl("delete", kinds, selector, "--cascade=foreground", "--timeout=10m", shown=True)
+    kubectl("delete", kinds, selector, "--cascade=foreground", "--timeout=10m", stream=True)

@@ -1,4 +1,4 @@
-"""Runs a RayJob to its end."""
+"""This module runs a RayJob to its end, and saves its log."""
 
 import secrets
 import sys
@@ -10,7 +10,7 @@ from kube import Failure, cluster, manifests
 from kube.kubectl import Kubectl, Object
 
 KIND = "rayjobs.ray.io"
-ENDS = ("Complete", "Failed", "ValidationFailed")
+FINAL_STATES = ("Complete", "Failed", "ValidationFailed")
 POLL_S = 3
 
 
@@ -23,7 +23,7 @@ def cluster_for(kubectl: Kubectl, routings: Sequence[str]) -> Object:
 
 
 def run(kubectl: Kubectl, ray_cluster: Object, routing: str, overrides: Sequence[str], logs: Path, wait_s: int) -> Path:
-    """Returns the file with its log. `wait_s` limits only the time until it starts."""
+    """Run a job, and return the file with its log. `wait_s` limits only the time until the job starts."""
     name = f"verl-{routing}-{secrets.token_hex(3)}"
     logs.mkdir(parents=True, exist_ok=True)
     log = logs / f"{name}.log"
@@ -32,7 +32,7 @@ def run(kubectl: Kubectl, ray_cluster: Object, routing: str, overrides: Sequence
         status = _wait(kubectl, name, lambda status: bool(status.get("jobStatus")), wait_s)
         if status.get("jobStatus"):
             try:
-                kubectl(*_log_command(kubectl, name), "--follow", shown=True)
+                kubectl(*_log_command(kubectl, name), "--follow", stream=True)
             except Failure:
                 print("The log's stream broke. Waiting for the job's end", file=sys.stderr)
             status = _wait(kubectl, name, lambda _: False, float("inf"))
@@ -51,11 +51,11 @@ def run(kubectl: Kubectl, ray_cluster: Object, routing: str, overrides: Sequence
     return log
 
 
-def _wait(kubectl: Kubectl, name: str, is_enough: Callable[[Object], bool], wait_s: float) -> Object:
+def _wait(kubectl: Kubectl, name: str, is_reached: Callable[[Object], bool], wait_s: float) -> Object:
     deadline = time.monotonic() + wait_s
     while item := kubectl.get(KIND, name):
         status: Object = item.get("status", {})
-        if status.get("jobDeploymentStatus") in ENDS or is_enough(status):
+        if status.get("jobDeploymentStatus") in FINAL_STATES or is_reached(status):
             return status
         if (left_s := deadline - time.monotonic()) <= 0:
             raise Failure(f"the job {name} has not started in {wait_s} s: are KubeRay's operator and the pods running?")

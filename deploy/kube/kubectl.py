@@ -10,15 +10,15 @@ from kube import Failure
 Object = dict[str, Any]
 
 
-def execute(*words: str, given: str = "", shown: bool = False) -> str:
-    """Returns what the program printed, unless that is `shown` as it comes."""
+def execute(*argv: str, stdin: str = "", stream: bool = False) -> str:
+    """Run a program, and return what it printed. With `stream`, its output goes to the terminal instead."""
     try:
-        done = subprocess.run(words, input=given, capture_output=not shown, text=True, errors="replace")
+        result = subprocess.run(argv, input=stdin, capture_output=not stream, text=True, errors="replace")
     except FileNotFoundError:
-        raise Failure(f"{words[0]} is not on the PATH: install it") from None
-    if done.returncode:
-        raise Failure(f"`{' '.join(words)}` failed:\n{done.stderr or done.stdout or ''}".strip())
-    return done.stdout or ""
+        raise Failure(f"{argv[0]} is not on the PATH: install it") from None
+    if result.returncode:
+        raise Failure(f"`{' '.join(argv)}` failed:\n{result.stderr or result.stdout or ''}".strip())
+    return result.stdout or ""
 
 
 class Kubectl:
@@ -27,16 +27,16 @@ class Kubectl:
             raise Failure("--context is empty: give one of `kubectl config get-contexts`")
         if namespace == "":
             raise Failure("--namespace is empty: give a name, or leave it out for the context's own")
-        self.words = ["kubectl", f"--context={context}", *([f"--namespace={namespace}"] if namespace else []), *flags]
+        self.argv = ["kubectl", f"--context={context}", *([f"--namespace={namespace}"] if namespace else []), *flags]
 
     def __str__(self) -> str:
-        return " ".join(self.words)
+        return " ".join(self.argv)
 
-    def __call__(self, *words: str, shown: bool = False) -> str:
-        return execute(*self.words, *words, shown=shown)
+    def __call__(self, *argv: str, stream: bool = False) -> str:
+        return execute(*self.argv, *argv, stream=stream)
 
     def send(self, verb: str, item: Object, *flags: str) -> str:
-        return execute(*self.words, verb, "--validate=strict", *flags, "--filename=-", given=json.dumps(item)).strip()
+        return execute(*self.argv, verb, "--validate=strict", *flags, "--filename=-", stdin=json.dumps(item)).strip()
 
     def get(self, kind: str, name: str) -> Object | None:
         return json.loads(self("get", kind, name, "--ignore-not-found", "--output=json") or "null")

@@ -1,4 +1,4 @@
-"""The manifests, with the user's choices filled in."""
+"""This module renders the manifests, and fills in the user's choices."""
 
 import shlex
 from collections.abc import Sequence
@@ -33,13 +33,13 @@ def cluster(image: str, llmd: bool, nodes: int, gpus: int, storage_class: str | 
 
 
 def job(routing: str, name: str, ray_cluster: Object, overrides: Sequence[str]) -> Object:
-    """It takes all of the cluster's GPUs."""
+    """Return a RayJob that uses all of the cluster's GPUs."""
     (item,) = render(f"job-{routing}")
     group = ray_cluster["spec"]["workerGroupSpecs"][0]
     gpus = group["template"]["spec"]["containers"][0]["resources"]["limits"][GPU]
-    own = [f"trainer.nnodes={group['replicas']}", f"trainer.n_gpus_per_node={gpus}", f"trainer.experiment_name={name}"]
+    shape = [f"trainer.nnodes={group['replicas']}", f"trainer.n_gpus_per_node={gpus}"]
     item["metadata"]["name"] = item["spec"]["jobId"] = name
-    item["spec"]["entrypoint"] += f" {shlex.join([*own, *overrides])}"
+    item["spec"]["entrypoint"] += f" {shlex.join([*shape, f'trainer.experiment_name={name}', *overrides])}"
     return item
 
 

@@ -1,4 +1,4 @@
-"""Generation time for each step, from what verl's console logger printed."""
+"""This module compares generation times, which it reads from the output of verl's console logger."""
 
 import re
 import statistics
@@ -13,7 +13,7 @@ _METRIC = re.compile(r" - (\S+):(?:np\.\w+\()?(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 
 
 def read_steps(log: Path) -> dict[int, dict[str, float]]:
-    """Without the first, which pays for warming the engines up."""
+    """Return the metrics of each step but the first, which includes the engines' warm-up."""
     steps = {}
     for step, rest in _STEP.findall(log.read_text(errors="replace")):
         metrics = {name: float(value) for name, value in _METRIC.findall(rest)}
@@ -25,7 +25,7 @@ def read_steps(log: Path) -> dict[int, dict[str, float]]:
 
 
 def table(logs: Sequence[Path]) -> str:
-    """Only the steps that every run has are compared, since answers change in length as training goes on."""
+    """Compare the runs on the steps that all of them have, since answers change in length as training goes on."""
     runs = [read_steps(log) for log in logs]
     if not (shared := set(runs[0]).intersection(*runs)):
         raise Failure("these logs have no step in common after their first")

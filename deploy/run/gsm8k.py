@@ -22,9 +22,9 @@ def as_verl_row(row: dict[str, str], index: int) -> dict[str, Any]:
 def write(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for split in ("test", "train"):  # grpo.sh takes train.parquet to mean that both are whole
-        rows, draft = datasets.load_dataset(SOURCE, "main", split=split), folder / f".{split}"
-        rows.map(as_verl_row, with_indices=True, remove_columns=rows.column_names).to_parquet(draft)
-        draft.replace(folder / f"{split}.parquet")
+        rows, temporary = datasets.load_dataset(SOURCE, "main", split=split), folder / f".{split}"
+        rows.map(as_verl_row, with_indices=True, remove_columns=rows.column_names).to_parquet(temporary)
+        temporary.replace(folder / f"{split}.parquet")
 
 
 if __name__ == "__main__":

@@ -4,12 +4,12 @@ from recipe import TAGGED, main, row
 
 # In the order of the data set's labels.
 SUBJECTS = ("math.AC", "cs.CV", "cs.AI", "cs.SY", "math.GR", "cs.CE", "cs.PL", "cs.IT", "cs.DS", "cs.NE", "math.ST")
-MOST_CHARACTERS = 80_000  # about the benchmark's 24,576 tokens
+MAX_CHARACTERS = 80_000  # about the benchmark's 24,576 tokens
 
 
 def convert(example: dict) -> dict:
     task = f"Which arXiv category is this paper in: {', '.join(SUBJECTS)}? {TAGGED.format('the category')}"
-    return row(f"{example['text'][:MOST_CHARACTERS]}\n\n{task}", SUBJECTS[example["label"]], "exact_match")
+    return row(f"{example['text'][:MAX_CHARACTERS]}\n\n{task}", SUBJECTS[example["label"]], "exact_match")
 
 
 if __name__ == "__main__":

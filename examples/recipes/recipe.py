@@ -1,4 +1,4 @@
-"""What the recipes share. Each is run as `python NAME.py OUT.parquet [--split S] [--limit ROWS]`."""
+"""The recipes share this code. Each is run as `python NAME.py OUT.parquet [--split S] [--limit ROWS]`."""
 
 import argparse
 from collections.abc import Callable

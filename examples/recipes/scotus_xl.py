@@ -6,12 +6,12 @@ from recipe import TAGGED, main, row
 AREAS = ("Criminal Procedure", "Civil Rights", "First Amendment", "Due Process", "Privacy", "Attorneys", "Unions")
 AREAS += ("Economic Activity", "Judicial Power", "Federalism", "Interstate Relations", "Federal Taxation")
 AREAS += ("Miscellaneous",)
-MOST_CHARACTERS = 95_000  # about the benchmark's 24,576 tokens
+MAX_CHARACTERS = 95_000  # about the benchmark's 24,576 tokens
 
 
 def convert(example: dict) -> dict:
     task = f"Which issue area is this opinion in: {', '.join(AREAS)}? {TAGGED.format('the area')}"
-    return row(f"{example['text'][:MOST_CHARACTERS]}\n\n{task}", AREAS[example["label"]], "exact_match")
+    return row(f"{example['text'][:MAX_CHARACTERS]}\n\n{task}", AREAS[example["label"]], "exact_match")
 
 
 if __name__ == "__main__":

@@ -15,30 +15,30 @@ KINDS = {
 
 
 def kustomize(folder):
-    """Only resources, and JSON patches that add or replace."""
+    """Imitate `kubectl kustomize` for resources, and for JSON patches that add or replace."""
     import yaml
 
     def load(name):
-        return json.loads(json.dumps(yaml.safe_load((folder / name).read_text())))  # which parts the aliases
+        return json.loads(json.dumps(yaml.safe_load((folder / name).read_text())))  # JSON undoes YAML's aliases
 
-    plan, items = load("kustomization.yaml"), []
-    for name in plan["resources"]:
+    kustomization, items = load("kustomization.yaml"), []
+    for name in kustomization["resources"]:
         items += kustomize(folder / name) if (folder / name).is_dir() else [load(name)]
-    for patch in plan.get("patches", []):
+    for patch in kustomization.get("patches", []):
         for step in load(patch["path"]) if "path" in patch else yaml.safe_load(patch["patch"]):
-            (place,) = (item for item in items if item["kind"] == patch["target"]["kind"])
-            *way, last = step["path"].split("/")[1:]
-            for key in way:
-                place = place[int(key) if key.isdigit() else key]
+            (target,) = (item for item in items if item["kind"] == patch["target"]["kind"])
+            *parents, last = step["path"].split("/")[1:]
+            for key in parents:
+                target = target[int(key) if key.isdigit() else key]
             if last == "-":
-                place.append(step["value"])
+                target.append(step["value"])
             else:
-                place[last] = step["value"]
+                target[last] = step["value"]
     return items
 
 
-def answer(words, state):
-    match words:
+def respond(args, state):
+    match args:
         case ["kustomize", folder]:
             return "\n---\n".join(map(json.dumps, kustomize(Path(folder))))
         case [verb, *_] if verb in state["refuses"]:
@@ -51,8 +51,8 @@ def answer(words, state):
         case ["get", kind, name]:
             return json.dumps(item) if (item := state["objects"].get(f"{KINDS[kind]}/{name}")) else ""
         case ["exec", *_, job]:
-            took_s = GENERATION_S[job.split("-")[1]]
-            return "\n".join(STEP.format(*pair) for pair in enumerate([500.0, took_s - 1, took_s + 1], 1))
+            generation_s = GENERATION_S[job.split("-")[1]]
+            return "\n".join(STEP.format(*pair) for pair in enumerate([500.0, generation_s - 1, generation_s + 1], 1))
     return ""
 
 
@@ -61,6 +61,6 @@ if __name__ == "__main__":
     state = json.loads(file.read_text())
     state["calls"].append(sys.argv[1:])
     try:
-        print(answer([word for word in sys.argv[1:] if not word.startswith("--")], state), end="")
+        print(respond([word for word in sys.argv[1:] if not word.startswith("--")], state), end="")
     finally:
         file.write_text(json.dumps(state))

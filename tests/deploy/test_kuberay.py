@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
 
 
-class Cluster:
+class FakeCluster:
     def __init__(self, folder):
         self.folder, self.file = folder, folder / "cluster.json"
         succeeded = {"jobStatus": "SUCCEEDED", "jobDeploymentStatus": "Complete"}
@@ -37,47 +37,47 @@ class Cluster:
         return [item for item in self["objects"].values() if item["kind"] == kind]
 
     def run(self, line, code=0):
-        words, env = [sys.executable, DEPLOY / "kuberay.py"], {"PATH": str(self.folder), "CLUSTER": str(self.file)}
-        done = subprocess.run([*words, *shlex.split(line)], env=env, cwd=self.folder, capture_output=True, text=True)
-        assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
-        return done.stderr if code else done.stdout
+        args, env = [sys.executable, DEPLOY / "kuberay.py"], {"PATH": str(self.folder), "CLUSTER": str(self.file)}
+        result = subprocess.run([*args, *shlex.split(line)], env=env, cwd=self.folder, capture_output=True, text=True)
+        assert result.returncode == code and "Traceback" not in result.stderr, result.stderr
+        return result.stderr if code else result.stdout
 
 
 @pytest.fixture
 def cluster(tmp_path):
-    return Cluster(tmp_path)
+    return FakeCluster(tmp_path)
 
 
 def test_a_benchmark_runs_each_routing_in_the_chosen_context_alone(cluster):
-    place = "--context lab --namespace rl"
-    cluster.run(f"deploy {place} --image mine:1 --llmd --nodes 2 --gpus 4")
+    target = "--context lab --namespace rl"
+    cluster.run(f"deploy {target} --image mine:1 --llmd --nodes 2 --gpus 4")
     assert '"image": "rollyard-verl"' not in json.dumps(cluster.all("RayCluster"))
-    rows = [line.split() for line in cluster.run(f"benchmark {place} --steps 3").splitlines()[-3:]]
+    rows = [line.split() for line in cluster.run(f"benchmark {target} --steps 3").splitlines()[-3:]]
     assert [(row[0].split("-")[1], *row[1:]) for row in rows] == [
         ("native", "2", "40.0", "39.0", "41.0", "600", "1.00"),
         ("rollyard", "2", "30.0", "29.0", "31.0", "600", "0.75"),
         ("llmd", "2", "36.0", "35.0", "37.0", "600", "0.90"),
     ]
     for job in cluster.all("RayJob"):
-        words = shlex.split(job["spec"]["entrypoint"])
-        assert {"trainer.nnodes=2", "trainer.n_gpus_per_node=4", "trainer.total_training_steps=3"} <= set(words)
-        assert any("AgentLoopManager" in word for word in words) != ("native" in job["metadata"]["name"])
-    cluster.run(f"delete {place}")
+        args = shlex.split(job["spec"]["entrypoint"])
+        assert {"trainer.nnodes=2", "trainer.n_gpus_per_node=4", "trainer.total_training_steps=3"} <= set(args)
+        assert any("AgentLoopManager" in word for word in args) != ("native" in job["metadata"]["name"])
+    cluster.run(f"delete {target}")
     assert "persistentvolumeclaims" not in " ".join(cluster["calls"][-1])
     assert all(call[:2] == ["--context=lab", "--namespace=rl"] or call[0] == "kustomize" for call in cluster["calls"])
 
 
 def test_the_llmd_job_fits_rollyard_and_the_picker_and_its_overrides_reach_verl_whole(cluster):
     cluster.run("deploy --context lab --image mine:1 --llmd")
-    own = ["data.train_files=['/shared/a b.parquet']", "trainer.project_name=${oc.env:USER}"]
-    cluster.run(f"train --context lab --routing llmd {shlex.join(own)}")
+    overrides = ["data.train_files=['/shared/a b.parquet']", "trainer.project_name=${oc.env:USER}"]
+    cluster.run(f"train --context lab --routing llmd {shlex.join(overrides)}")
     cluster.program("python3", 'printf "%s\\n" "$@"')
     line = cluster.all("RayJob")[0]["spec"]["entrypoint"].replace("/opt/rollyard", shlex.quote(str(DEPLOY)))
-    words = subprocess.check_output(line, shell=True, text=True, env={"PATH": f"{cluster.folder}:/usr/bin:/bin"})
-    words = words.splitlines()
-    assert words[:2] == ["-m", "verl.trainer.main_ppo"] and words[-2:] == own
+    args = subprocess.check_output(line, shell=True, text=True, env={"PATH": f"{cluster.folder}:/usr/bin:/bin"})
+    args = args.splitlines()
+    assert args[:2] == ["-m", "verl.trainer.main_ppo"] and args[-2:] == overrides
 
-    manager, scheduler = (word for word in words if word.startswith("+"))
+    manager, scheduler = (word for word in args if word.startswith("+"))
     source = ROOT / "src/rollyard/integrations/verl"
     key, _, value = scheduler.partition("=")
     assert manager in (source / "__init__.py").read_text()
@@ -97,7 +97,7 @@ def test_the_image_asks_for_extras_that_exist():
 
 
 @pytest.mark.parametrize(
-    ("line", "code", "said"),
+    ("line", "code", "message"),
     [
         ("delete", 2, "--context"),
         ("delete --context ''", 1, "--context is empty"),
@@ -107,8 +107,8 @@ def test_the_image_asks_for_extras_that_exist():
         ("compare missing.log", 1, "missing.log"),
     ],
 )
-def test_bad_input_reaches_no_cluster(cluster, line, code, said):
-    assert said in cluster.run(line, code) and not cluster["calls"]
+def test_bad_input_reaches_no_cluster(cluster, line, code, message):
+    assert message in cluster.run(line, code) and not cluster["calls"]
 
 
 def test_it_says_what_is_missing(cluster):
@@ -130,8 +130,8 @@ def test_a_job_that_fails_or_never_starts_fails_the_script(cluster):
     assert "ended as FAILED: out of memory" in cluster.run("train --context lab", 1)
     assert "step:3" in next(cluster.folder.glob("out/kuberay/*.log")).read_text()
     cluster.set(status={})
-    said = cluster.run("train --context lab --wait-s 0", 1)
-    assert "has not started" in said and "kubectl --context=lab delete rayjobs.ray.io verl-rollyard-" in said
+    message = cluster.run("train --context lab --wait-s 0", 1)
+    assert "has not started" in message and "kubectl --context=lab delete rayjobs.ray.io verl-rollyard-" in message
 
 
 def test_logs_are_compared_on_the_steps_that_all_have(cluster):

@@ -1,4 +1,4 @@
-"""`rollyard bench executors` on a CPU, in a Ray of its own. In the environment of vLLM: executors.py ROWS FLAG..."""
+"""Run `rollyard bench executors` on a CPU with its own Ray. Usage, in vLLM's environment: executors.py ROWS FLAG..."""
 
 import sys
 
@@ -9,6 +9,6 @@ OPTIONS = ["dtype=float32", "max_model_len=1024", "enforce_eager=true", "device=
 PROGRAM = "import ray, rollyard.cli; ray.init(num_cpus=2, num_gpus=1, include_dashboard=False); rollyard.cli.main()"
 
 if __name__ == "__main__":
-    words = ["bench", "executors", "--model", servers.download(), "--rows", *sys.argv[1:]]
-    words += [f"--engine-option={option}" for option in OPTIONS]
-    sys.exit(run_isolated("-c", PROGRAM, *words, env=servers.ENV, paths=[servers.PRETENDED_GPUS]).returncode)
+    args = ["bench", "executors", "--model", servers.download(), "--rows", *sys.argv[1:]]
+    args += [f"--engine-option={option}" for option in OPTIONS]
+    sys.exit(run_isolated("-c", PROGRAM, *args, env=servers.ENV, paths=[servers.PRETENDED_GPUS]).returncode)

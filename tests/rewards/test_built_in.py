@@ -1,3 +1,5 @@
+"""The built-in rewards, called directly. tests/sandbox/test_local.py runs the code reward."""
+
 import pytest
 
 from rollyard import rewards

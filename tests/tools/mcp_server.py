@@ -31,8 +31,13 @@ def draw() -> Image:
 
 @server.tool()
 async def fail(how: str) -> str:
-    os._exit(1) if how == "die" else await asyncio.sleep(1000)
+    if how == "die":
+        os._exit(1)
+    await asyncio.sleep(1000)
 
 
 if __name__ == "__main__":
-    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+    if sys.argv[1:]:
+        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    else:
+        server.run()

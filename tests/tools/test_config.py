@@ -1,4 +1,4 @@
-"""Tools files, ours and verl's."""
+"""Tools files in our format and in verl's, and the lifecycles of verl's tools."""
 
 import json
 import sys
@@ -67,12 +67,12 @@ KEYWORDS = {"create_kwargs": {"truth": "4"}, "execute_kwargs": {"e": 1}, "calc_r
 ROWS = [{"question": "?", "extra_info": {"tools_kwargs": {"check": KEYWORDS | {"release_kwargs": None}}}}]
 
 
-def guesses(*words):
+def guess_turns(*words):
     return [*(families.hermes([("check", {"guess": word})]) for word in words), "done"]
 
 
 @pytest.fixture
-def write(tmp_path):
+def tools_file(tmp_path):
     def write(*entries):
         (tmp_path / "tools.yaml").write_text(yaml.safe_dump({"tools": list(entries)}))
         return tmp_path / "tools.yaml"
@@ -86,16 +86,16 @@ def module(tmp_path):
     return name
 
 
-def test_verls_lifecycle_for_each_call(act, write, module, monkeypatch):
+def test_verls_lifecycle_for_each_call(act, tools_file, module, monkeypatch):
     monkeypatch.setenv("WORD", "hello")
     config = {"type": "native", "greeting": "${oc.env:WORD,hi}"}
-    path = write({"class_name": f"{module}.Newer", "config": config, "tool_schema": SCHEMA})
+    path = tools_file({"class_name": f"{module}.Newer", "config": config, "tool_schema": SCHEMA})
     had_verl = "verl" in sys.modules
 
     def reward(data_source, solution_str, ground_truth, extra_info):
         return sum(extra_info["tool_rewards"])
 
-    (sample,) = act(guesses("1", "raise", "2"), ROWS, tools=path, reward=reward, isolate_reward=False)
+    (sample,) = act(guess_turns("1", "raise", "2"), ROWS, tools=path, reward=reward, isolate_reward=False)
     created, released = ("create", {"create_kwargs": {"truth": "4"}}), ("release", {})
     assert [step for size in (2, 4, 6) for step in (created, ("execute", size), released)] == sys.modules[module].LOG
     assert [(use.result, use.reward, use.info) for use in sample.tool_calls] == [
@@ -107,20 +107,20 @@ def test_verls_lifecycle_for_each_call(act, write, module, monkeypatch):
     assert had_verl or "verl" not in sys.modules or sys.modules["verl"].__spec__
 
 
-def test_verls_older_lifecycle_for_each_trajectory(act, write, module):
-    path = write({"class_name": f"{module}.Older", "config": {"type": "native"}})
-    (sample,) = act(guesses("1", "2"), ROWS, tools=path, reward=lambda: {"score": 2, "more": 3})
+def test_verls_older_lifecycle_for_each_trajectory(act, tools_file, module):
+    path = tools_file({"class_name": f"{module}.Older", "config": {"type": "native"}})
+    (sample,) = act(guess_turns("1", "2"), ROWS, tools=path, reward=lambda: {"score": 2, "more": 3})
     log, executed = sys.modules[module].LOG, ("execute", {"e": 1})
     assert log == [("create", "4"), executed, executed, ("calc_reward", {"c": 1}), ("release", {})]
     assert sample.reward_info == {"tool_rewards": {"check": 1.0}, "more": 3} and sample.tool_calls[0].reward == -0.5
     log.clear()
-    assert act(guesses("down"), ROWS, tools=path)[0].error and log == [("create", "4"), executed, ("release", {})]
+    assert act(guess_turns("down"), ROWS, tools=path)[0].error and log == [("create", "4"), executed, ("release", {})]
 
 
-def test_verls_own_class_names_map_to_ours(write):
+def test_verls_own_class_names_map_to_ours(tools_file):
     config = {"type": "native", "num_workers": 10, "rate_limit": 7, "default_timeout": 3}
     code, search = read_tools(
-        write(
+        tools_file(
             {
                 "class_name": "verl.tools.sandbox_fusion_tools.SandboxFusionTool",
                 "config": config,
@@ -150,19 +150,21 @@ def test_verls_own_class_names_map_to_ours(write):
         ({"class_name": "a.B", "config": {"type": "mcp"}}, "only `native`"),
     ],
 )
-def test_a_bad_entry_is_named(write, entry, message):
+def test_a_bad_entry_is_named(tools_file, entry, message):
     with pytest.raises(InputError, match=f"tools.yaml, tool 2: .*{message}"):
-        read_tools(write({"code": None}, entry))
+        read_tools(tools_file({"code": None}, entry))
 
 
-def test_the_command_line_runs_tools_and_resumes_only_with_the_same_file(cli, fake, model, tokenizer, write, tmp_path):
+def test_the_command_line_runs_tools_and_resumes_only_with_the_same_file(
+    cli, fake, model, tokenizer, tools_file, tmp_path
+):
     (tmp_path / "f.py").write_text("def check(guess: str):\n    return guess * 2\n")
     (tmp_path / "in.jsonl").write_text(json.dumps({"question": "?"}))
-    replica = fake(model="tiny", script=lambda call: [*tokenizer.encode(guesses("z")[0]), 2])
+    replica = fake(model="tiny", script=lambda call: [*tokenizer.encode(guess_turns("z")[0]), 2])
     job = ["run", "in.jsonl", "--engine", replica.url, "--model", model, "--out", "o.parquet", "--max-turns", 2]
     assert "cannot be read" in cli(*job, "--tools", "tools.yaml", status=2) and not replica.all_calls
-    assert "tool calls  1, mean" in cli(*job, "--tools", write({"function": "f.py:check"}))
+    assert "tool calls  1, mean" in cli(*job, "--tools", tools_file({"function": "f.py:check"}))
     (record,) = read_records(tmp_path / "o.parquet")
     assert (record.finish_reason, json.loads(record.tool_calls)[0]["result"]) == ("max_turns", "zz")
-    changed = write({"function": "f.py:check", "name": "other"})
+    changed = tools_file({"function": "f.py:check", "name": "other"})
     assert "the tools file has changed" in cli(*job, "--tools", changed, "--resume", status=2)

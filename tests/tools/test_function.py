@@ -1,3 +1,5 @@
+"""Python functions as tools: their schemas, arguments and results."""
+
 import dataclasses
 import functools
 from typing import Literal
@@ -31,10 +33,8 @@ def test_the_schema_comes_from_the_signature_and_the_docstring():
     function = schema["function"]
     properties = function["parameters"]["properties"]
     assert (schema["type"], function["name"], function["description"]) == ("function", "plot", "Draw a chart.")
-    assert list(properties) == ["points", "schema", "title"] and function["parameters"]["required"] == [
-        "points",
-        "schema",
-    ]
+    assert list(properties) == ["points", "schema", "title"]
+    assert function["parameters"]["required"] == ["points", "schema"]
     assert properties["schema"] == {"type": "string", "enum": ["dots", "line"]}
     assert properties["points"]["description"] == "Where." and "called" in properties["title"]["description"]
     assert list(function["parameters"]["$defs"]["Point"]["properties"]) == ["x", "title"]

@@ -1,3 +1,5 @@
+"""The MCP tool, on a real server from the official SDK."""
+
 import contextlib
 import os
 import socket
@@ -18,12 +20,12 @@ TURNS = [families.hermes([("add", {"a": 2, "b": 3}), ("add", {"a": "x"}), ("who"
 ROWS = [{"question": "?"}]
 
 
-def check(batch):
+def check_batch(batch):
+    """Check the results of `TURNS`, and return the server's process id and greeting."""
     assert "Adds two numbers." in str(batch.groups[0].prompt.tools)
     for sample in batch:
-        assert [use.outcome for use in sample.tool_calls] == ["ok", "error", "ok"] and sample.tool_calls[
-            0
-        ].result == "5"
+        assert [use.outcome for use in sample.tool_calls] == ["ok", "error", "ok"]
+        assert sample.tool_calls[0].result == "5"
     (identity,) = {sample.tool_calls[2].result for sample in batch}
     return identity.split()
 
@@ -31,13 +33,13 @@ def check(batch):
 def test_over_stdio_one_server_lasts_for_the_yard_and_comes_back_if_it_dies(act):
     tool, turns = Mcp(SERVER, env={"GREETING": "hi"}, timeout_s=20), list(TURNS)
     with act.yard(turns) as yard:
-        first = check(yard.generate(ROWS, n=20, tools=[tool]))
-        assert check(yard.generate(ROWS, tools=[tool])) == first and first[1] == "hi"
+        first = check_batch(yard.generate(ROWS, n=20, tools=[tool]))
+        assert check_batch(yard.generate(ROWS, tools=[tool])) == first and first[1] == "hi"
         turns[0] = families.hermes([("fail", {"how": "die"})])
         (lost,) = yard.generate(ROWS, tools=[tool], reward=lambda: 0)
         assert "the MCP server" in lost.error and lost.reward is None
         turns[0] = TURNS[0]
-        second = check(yard.generate(ROWS, n=3, tools=[tool]))
+        second = check_batch(yard.generate(ROWS, n=3, tools=[tool]))
     assert second != first and not os.path.exists(f"/proc/{second[0]}")
 
 
@@ -52,7 +54,7 @@ async def test_over_http_with_an_image_and_a_hang(act):
                 time.sleep(0.1)
             url = f"http://127.0.0.1:{port}/mcp"
             act(TURNS, n=10, tools=[Mcp(url, only=["add", "who"], headers={"X-Key": "k"})])
-            assert check(act.batch)[0] == str(process.pid) and len(act.batch.groups[0].prompt.tools) == 2
+            assert check_batch(act.batch)[0] == str(process.pid) and len(act.batch.groups[0].prompt.tools) == 2
             (hung,) = act([families.hermes([("fail", {"how": "hang"})])], tools=[Mcp(url, timeout_s=0.5)])
             assert "no answer within 0.5 s" in hung.error
             with pytest.raises(InputError, match="has no tool 'sub'"):

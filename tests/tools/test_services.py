@@ -1,4 +1,4 @@
-"""Sandbox Fusion and Search-R1 as scripted servers, and the embedded index."""
+"""The code and search tools, on scripted Sandbox Fusion and Search-R1 servers and on the BM25 index."""
 
 import asyncio
 import itertools
@@ -7,64 +7,71 @@ import json
 import pytest
 
 import families
-from rollyard import InputError
+from rollyard import AsyncYard, InputError
 from rollyard.tools import Code, Search
 from scripted import Actor
+from trainable import until
 
-RUN = [families.hermes([("code_interpreter", {"code": "print(1)"})]), "ok"]
+CODE_TURNS = [families.hermes([("code_interpreter", {"code": "print(1)"})]), "ok"]
 
 
-def ran(status="Success", stage="Finished", **result):
+def fusion_reply(status="Success", stage="Finished", **result):
     return {"status": status, "message": "", "compile_result": None, "run_result": {"status": stage, **result}}
 
 
-def searching(*arguments):
+def search_turns(*arguments):
     return [families.hermes([("search", each) for each in arguments]), "ok"]
 
 
 @pytest.mark.parametrize(
     ("replies", "seen", "error"),
     [
-        ([ran(return_code=0, stdout="1\n")], "1\n", None),
-        ([ran("Failed", return_code=1, stdout=None, stderr="Oops")], "Oops", None),
-        ([ran("Failed", "TimeLimitExceeded")], "limit on time", None),
-        ([504, {"status": "SandboxError", "message": "full"}, ran(stdout="late")], "late", None),
+        ([fusion_reply(return_code=0, stdout="1\n")], "1\n", None),
+        ([fusion_reply("Failed", return_code=1, stdout=None, stderr="Oops")], "Oops", None),
+        ([fusion_reply("Failed", "TimeLimitExceeded")], "limit on time", None),
+        ([504, {"status": "SandboxError", "message": "full"}, fusion_reply(stdout="late")], "late", None),
         ([{"status": "SandboxError", "message": "disk full"}] * 3, "", "disk full (3 attempts)"),
         ([404], "", "HTTP 404"),
         ([[1]], "", "another shape"),
     ],
 )
 def test_sandbox_fusion_tells_the_codes_faults_from_its_own(act, service, replies, seen, error):
-    asked = []
+    requests = []
 
     async def handler(body):
-        asked.append(body)
-        return replies[len(asked) - 1]
+        requests.append(body)
+        return replies[len(requests) - 1]
 
     url = service(handler).replace("//", "//user:secret@")
-    (sample,) = act(RUN, tools=[Code(seconds=3, memory_mb=256)], sandbox=url)
-    assert len(asked) == len(replies) and seen in sample.tool_calls[0].result
+    (sample,) = act(CODE_TURNS, tools=[Code(seconds=3, memory_mb=256)], sandbox=url)
+    assert len(requests) == len(replies) and seen in sample.tool_calls[0].result
     assert (error in sample.error and "secret" not in sample.error) if error else sample.error is None
-    wanted = {"path": "/run_code", "code": "print(1)", "language": "python", "run_timeout": 3, "memory_limit_MB": 256}
-    assert asked[0].items() >= wanted.items()
+    expected = {"path": "/run_code", "code": "print(1)", "language": "python", "run_timeout": 3, "memory_limit_MB": 256}
+    assert requests[0].items() >= expected.items()
 
 
-def test_unanswered_calls_end_by_their_deadline_and_give_their_slots_back(act, service):
-    numbers, running, most = itertools.count(), set(), []
+async def test_unanswered_calls_end_by_their_deadline_and_give_their_slots_back(act, service, advance_clock):
+    numbers, running, concurrency_seen = itertools.count(), set(), []
 
     async def handler(body):
         running.add(number := next(numbers))
-        most.append(len(running))
+        concurrency_seen.append(len(running))
         try:
             await asyncio.sleep(1000 if number % 10 == 0 else 0.01)
         finally:
             running.remove(number)
-        return ran(stdout="1")
+        return fusion_reply(stdout="1")
 
-    samples = act(RUN, n=80, tools=[Code(sandbox=service(handler), concurrency=4, timeout_s=1)], reward=lambda: 0.0)
+    tool = Code(sandbox=service(handler), concurrency=4, timeout_s=1000)
+    async with act.yard(CODE_TURNS, AsyncYard) as yard:
+        call = asyncio.create_task(yard.generate([{"question": "?"}], n=80, tools=[tool], reward=lambda: 0.0))
+        for hung in ({0, 10, 20, 30}, {40, 50, 60, 70}):  # each set takes all of the slots
+            await until(lambda hung=hung: running == hung)
+            advance_clock(1000)
+        samples = await call
     failed = [sample for sample in samples if sample.error]
-    assert len(failed) == 8 and all(s.reward is None and "no answer within 1 s" in s.error for s in failed)
-    assert max(most) == 4 and len(most) == 80
+    assert len(failed) == 8 and all(s.reward is None and "no answer within 1000 s" in s.error for s in failed)
+    assert max(concurrency_seen) == 4 and len(concurrency_seen) == 80
 
 
 def test_a_sandbox_that_is_down_gives_the_code_reward_an_error(act, service):
@@ -76,19 +83,21 @@ def test_a_sandbox_that_is_down_gives_the_code_reward_an_error(act, service):
 
 
 def test_search_r1(act, service):
-    asked = []
+    requests = []
+
+    def hit(query):
+        return {"document": {"id": "1", "contents": f'"T"\nAbout {query}'}, "score": 1}
 
     async def handler(body):
-        asked.append(body)
-        hit = lambda query: {"document": {"id": "1", "contents": f'"T"\nAbout {query}'}, "score": 1}  # noqa: E731
-        return {"result": [[hit(query)] * (query != "void") for query in body["queries"]]}
+        requests.append(body)
+        return {"result": [[] if query == "void" else [hit(query)] for query in body["queries"]]}
 
-    turns = searching({"query": "a"}, {"query_list": ["b", "void"]}, {"query": 3})
+    turns = search_turns({"query": "a"}, {"query_list": ["b", "void"]}, {"query": 3})
     (sample,) = act(turns, tools=[Search(service(handler), topk=2)])
     one, two, wrong = (use.result for use in sample.tool_calls)
     assert (one, two) == ('Doc 1(Title: "T") About a', 'Doc 1(Title: "T") About b\n---\nNothing was found.')
-    assert "needs a query" in wrong and len(asked) == 2
-    assert {"path": "/retrieve", "queries": ["a"], "topk": 2, "return_scores": True} in asked
+    assert "needs a query" in wrong and len(requests) == 2
+    assert {"path": "/retrieve", "queries": ["a"], "topk": 2, "return_scores": True} in requests
 
 
 def test_the_index_ranks_a_corpus_and_answers_search_tags(family, tmp_path):
@@ -96,7 +105,7 @@ def test_the_index_ranks_a_corpus_and_answers_search_tags(family, tmp_path):
     (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, documents)))
     act, tool = Actor(*family("qwen3"), end=""), Search(corpus, topk=5)
     (sample,) = act(
-        searching({"query": "What do otters eat? Fish?"}, {"query": "élan"}, {"query": "the zzz"}), tools=tool
+        search_turns({"query": "What do otters eat? Fish?"}, {"query": "élan"}, {"query": "the zzz"}), tools=tool
     )
     assert [use.result for use in sample.tool_calls] == [
         "Doc 1(Title: Otters) Otters eat fish.\nDoc 2(Title: Fish) Fish swim.",

@@ -1,4 +1,4 @@
-"""`rollyard up`."""
+"""`rollyard up` launches a pool of engines, and keeps it running."""
 
 import contextlib
 import os
@@ -38,26 +38,25 @@ def up(
 
     keys = {"api_key": os.environ.get("ROLLYARD_API_KEY"), "admin_key": os.environ.get("ROLLYARD_ADMIN_KEY")}
     settings = keys | options.engine_options(engine_option) | ({"dtype": dtype} if dtype else {})
-    shape = {"tp": tp, "prefill": prefill, "nodes": nodes, "host": host, "port": port}
-    launch = Launch.of(model, backend, replicas, executor, ray, options=settings, logs=logs and str(logs), **shape)
+    placement = {"tp": tp, "prefill": prefill, "nodes": nodes, "host": host, "port": port}
+    launch = Launch.of(model, backend, replicas, executor, ray, options=settings, logs=logs and str(logs), **placement)
     options.check_writable(endpoints)
     if endpoints and endpoints.exists():
         from rollyard.fleet import discovery
 
-        discovery.read(f"file:{endpoints}")  # only such a list may be replaced
+        discovery.read(f"file:{endpoints}")  # it raises for a file of another kind, which must not be replaced
     if backend == "sglang" and not settings["admin_key"]:
-        print(
-            "SGLang takes new weights only with a key: set ROLLYARD_ADMIN_KEY here and for the trainer", file=sys.stderr
-        )
+        warning = "SGLang takes new weights only with a key: set ROLLYARD_ADMIN_KEY here and for the trainer"
+        print(warning, file=sys.stderr)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         path = endpoints or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")), "endpoints")
         supervisor = stack.enter_context(contextlib.closing(Supervisor(launch, path.absolute())))
         if ray:
             from rollyard.cluster.connect import connect
 
-            connect(ray)  # which sets a handler for SIGTERM
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, _interrupt)
+            connect(ray)  # before our signal handlers are set, as Ray sets its own for SIGTERM
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signum, _interrupt)
         supervisor.start()
         print(*supervisor.urls, f"The pool is ready: use --engine file:{path.absolute()}", sep="\n", flush=True)
         while not supervisor.has_given_up:
@@ -65,8 +64,8 @@ def up(
         raise Stopped("no replica starts any longer")
 
 
-def _interrupt(number: int, frame: object) -> None:
-    """A second signal ends this process, and the engines with it."""
+def _interrupt(signum: int, frame: object) -> None:
+    """Start an orderly shutdown. A second signal ends this process at once, and the engines with it."""
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.SIG_DFL)
     raise KeyboardInterrupt

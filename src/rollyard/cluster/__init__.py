@@ -1,1 +1,1 @@
-"""Starting engines, on this machine or on Ray, and keeping them running."""
+"""This package launches engines, on this machine or on Ray, and keeps them running. Start at `supervisor.py`."""

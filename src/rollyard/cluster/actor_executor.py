@@ -1,4 +1,4 @@
-"""A vLLM executor whose workers live in a trainer's Ray actors, and share their GPUs. Only vLLM imports this."""
+"""This executor runs vLLM's workers in a trainer's Ray actors. Only vLLM imports it, by its dotted name."""
 
 import os
 import threading
@@ -11,19 +11,20 @@ from vllm.platforms import current_platform
 from vllm.v1.executor.abstract import Executor
 
 from rollyard.cluster import colocated
-from rollyard.cluster.ray_launcher import given_workers
+from rollyard.cluster.ray_launcher import executor_workers
 
 
 class ActorExecutor(Executor):  # type: ignore[misc]
     def _init_executor(self) -> None:
-        self._actors, total = given_workers()
-        self._pending: Any = None
-        meeting = ray.get(self._actors[0].__ray_call__.remote(colocated.meeting))
+        self._actors, total_actors = executor_workers()
+        self._pending: Any = None  # the scheduler output that `sample_tokens` will run
+        address = ray.get(self._actors[0].__ray_call__.remote(colocated.rendezvous_address))
         env = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
-        settings = self.vllm_config, env, meeting, total
-        ray.get(
-            [actor.__ray_call__.remote(colocated.move_in, rank, *settings) for rank, actor in enumerate(self._actors)]
-        )
+        refs = [
+            actor.__ray_call__.remote(colocated.init_worker, rank, self.vllm_config, env, address, total_actors)
+            for rank, actor in enumerate(self._actors)
+        ]
+        ray.get(refs)
         current_platform.update_block_size_for_backend(self.vllm_config)
 
     def collective_rpc(
@@ -34,50 +35,52 @@ class ActorExecutor(Executor):  # type: ignore[misc]
         kwargs: dict[str, Any] | None = None,
         non_block: bool = False,
     ) -> Any:
-        calls = [actor.__ray_call__.remote(colocated.call, method, args, kwargs or {}) for actor in self._actors]
+        refs = self._on_each_actor(colocated.call_worker, method, args, kwargs or {})
         if not non_block:
-            return ray.get(calls, timeout=timeout)
-        done: Future[Any] = Future()
+            return ray.get(refs, timeout=timeout)
+        future: Future[Any] = Future()
 
         def wait() -> None:
             try:
-                done.set_result(ray.get(calls, timeout=timeout))
+                future.set_result(ray.get(refs, timeout=timeout))
             except Exception as error:
-                done.set_exception(error)
+                future.set_exception(error)
 
         threading.Thread(target=wait, daemon=True).start()
-        return done
+        return future
 
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
-        """A step that samples waits for `sample_tokens`, so that it takes one remote call and not two."""
+        """Defer a step that samples until `sample_tokens`, so that it takes one remote call and not two."""
         if not scheduler_output.total_num_scheduled_tokens:
             return self._step(scheduler_output, None, non_block)
         self._pending = scheduler_output
-        return _ready(None, non_block)
+        return _as_result(None, non_block)
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
         pending, self._pending = self._pending, None
-        return _ready(None, non_block) if pending is None else self._step(pending, grammar_output, non_block)
+        return _as_result(None, non_block) if pending is None else self._step(pending, grammar_output, non_block)
 
     def check_health(self) -> None:
         self.collective_rpc("check_health")
 
     def shutdown(self) -> None:
-        """The actors are the trainer's, and live on."""
+        """Shut the workers down. The actors belong to the trainer, and keep running."""
         if ray.is_initialized():
-            calls = [actor.__ray_call__.remote(colocated.move_out) for actor in self._actors]
-            ray.wait(calls, num_returns=len(calls), timeout=5)
+            refs = self._on_each_actor(colocated.shutdown_worker)
+            ray.wait(refs, num_returns=len(refs), timeout=5)
 
-    def _step(self, scheduled: Any, grammar: Any, non_block: bool) -> Any:
-        """Without overlapped scheduling the engine has nothing else to do, so it waits here, for every rank."""
-        return _ready(
-            ray.get([a.__ray_call__.remote(colocated.step, scheduled, grammar) for a in self._actors])[0], non_block
-        )
+    def _step(self, scheduler_output: Any, grammar_output: Any, non_block: bool) -> Any:
+        """Run a step, and wait for every rank. Without async scheduling, the engine has nothing else to do."""
+        outputs = ray.get(self._on_each_actor(colocated.execute_step, scheduler_output, grammar_output))
+        return _as_result(outputs[0], non_block)
+
+    def _on_each_actor(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return [actor.__ray_call__.remote(function, *args) for actor in self._actors]
 
 
-def _ready(value: Any, non_block: bool) -> Any:
+def _as_result(value: Any, non_block: bool) -> Any:
     if not non_block:
         return value
-    done: Future[Any] = Future()
-    done.set_result(value)
-    return done
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future

@@ -1,4 +1,4 @@
-"""Reaching a Ray cluster."""
+"""This module connects to a Ray cluster."""
 
 import logging
 import threading
@@ -10,7 +10,7 @@ _lock = threading.Lock()
 
 
 def connect(address: str) -> Any:
-    """The module, connected. A connection that the caller has made stands, and none is ever closed. It blocks."""
+    """Block until Ray is connected, and return its module. An existing connection is used, and none is ever closed."""
     ray = require("ray", "Running on Ray", "ray")
     with _lock:
         if not ray.is_initialized():

@@ -1,4 +1,4 @@
-"""One engine process on the node that this runs on: its ports, its log and its end."""
+"""This module runs one engine process on the current node: it picks the ports, keeps the log and stops the process."""
 
 import os
 import random
@@ -8,92 +8,100 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rollyard.cluster.commands import Command, Spot
+from rollyard.cluster.commands import Command, NodeInfo
 from rollyard.errors import SetupError
 from rollyard.process.group import ProcessGroup
 
-# Below the ports that the kernel hands out and above Ray's, as an engine binds its own only after it has loaded.
+# An engine binds its port only after loading, so these lie below the kernel's ephemeral ports and above Ray's.
 PORTS = range(20_000, 32_000)
-GRACE_S = 10.0
-SHOWN_LINES, READ_BYTES = 25, 1 << 18
-_CAUSE = re.compile(r"\w(Error|Exception): |\berror: ")
-_given: set[int] = set()
+STOP_GRACE_S = 10.0
+TAIL_LINES, TAIL_BYTES = 25, 1 << 18
+_ERROR_LINE = re.compile(r"\w(Error|Exception): |\berror: ")
+_assigned_ports: set[int] = set()
 
 
 class EngineProcess:
-    """On Ray it is an actor."""
+    """An engine process is one node's part of a replica, and can be restarted. On Ray, this class is an actor."""
 
-    def __init__(self, name: str, logs: str | None, env: dict[str, str], defaults: dict[str, str]) -> None:
-        self._name, self._logs, self._env, self._defaults = name, logs, env, defaults
-        self._spot: Spot | None = None
+    def __init__(self, name: str, log_dir: str | None, env: dict[str, str], default_env: dict[str, str]) -> None:
+        self._name, self._log_dir = name, log_dir
+        self._env, self._default_env = env, default_env
+        self._port: int | None = None
         self._process: ProcessGroup | None = None
         self._log: Path | None = None
-        self._kept, self._from = bool(logs), 0
+        self._log_offset = 0  # where the output of the latest start begins
+        self._keep_log = bool(log_dir)
 
-    def spot(self, host: str | None, port: int | None, has_gpus: bool) -> Spot:
-        """The same each time, unless somebody has taken the port. Without a host, it is Ray's for this node."""
+    def pick_ports(self, host: str | None, port: int | None) -> NodeInfo:
+        """Choose the ports for a start, and reuse the last HTTP port if it is free. No `host` means this Ray node's."""
         if host is None:
             import ray
 
             host = ray.util.get_node_ip_address()
-        if port and (fault := _cannot_bind(host, port)):
-            raise SetupError(f"{self._name} cannot listen on {host}:{port}: {fault}")
+        if port and (error := _bind_error(host, port)):
+            raise SetupError(f"{self._name} cannot listen on {host}:{port}: {error}")
         if not port:
-            port = self._spot.port if self._spot and not _cannot_bind(host, self._spot.port) else _free_port(host)
-        self._spot = Spot(host, port, (_free_port(host), _free_port(host)), sys.executable, has_gpus)
-        return self._spot
+            port = self._port if self._port and not _bind_error(host, self._port) else _free_port(host)
+        self._port = port
+        dist_port, kv_port = _free_port(host), _free_port(host)
+        return NodeInfo(host=host, port=port, dist_port=dist_port, kv_port=kv_port, python=sys.executable)
 
     def start(self, command: Command) -> None:
-        env = command.defaults | self._defaults | os.environ | self._env | {"PYTHONUNBUFFERED": "1"} | command.env
+        env = command.default_env | self._default_env | os.environ | self._env | {"PYTHONUNBUFFERED": "1"} | command.env
+        set_env = {name: value for name, value in env.items() if value is not None}
         try:
-            if self._log is None and self._logs:
-                (folder := Path(self._logs).expanduser()).mkdir(parents=True, exist_ok=True)
-                self._log = folder / f"{self._name.replace(' ', '-')}.log"
-            elif self._log is None:
-                handle, path = tempfile.mkstemp(".log", f"rollyard-{self._name.replace(' ', '-')}-")
-                os.close(handle)
-                self._log = Path(path)
+            self._log = self._log or self._new_log_path()
             with open(self._log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
-                self._from, set_env = log.tell(), {name: value for name, value in env.items() if value is not None}
-                self._process = ProcessGroup(command.words, env=set_env, stdout=log, stderr=log)
+                self._log_offset = log.tell()
+                self._process = ProcessGroup(command.argv, env=set_env, stdout=log, stderr=log)
         except OSError as error:
             raise SetupError(f"{self._name} cannot be started: {error}") from error
 
-    def ended(self) -> str | None:
+    def exit_reason(self) -> str | None:
         return self._process.ended() if self._process else None
 
-    def last_line(self) -> str:
-        return "".join(self._lines()[-1:])
+    def last_log_line(self) -> str:
+        return "".join(self._log_lines()[-1:])
 
-    def account(self) -> str:
-        """The end of its log, which is then kept. The first error often stands far above a later traceback."""
-        lines, self._kept = self._lines(), True
-        causes = list(dict.fromkeys(filter(_CAUSE.search, lines[:-SHOWN_LINES])))[:5]
-        shown = [*causes, *["..."] * (len(lines) > SHOWN_LINES), *lines[-SHOWN_LINES:]]
-        return "\n".join([f"From {self._log}:", *(f"  | {line[:400]}" for line in shown)])
+    def log_excerpt(self) -> str:
+        """Return the log's first errors, which often stand far above the last traceback, and its end. Keep the file."""
+        self._keep_log = True
+        lines = self._log_lines()
+        if earlier := lines[:-TAIL_LINES]:
+            errors = list(dict.fromkeys(filter(_ERROR_LINE.search, earlier)))
+            lines = [*errors[:5], "...", *lines[-TAIL_LINES:]]
+        return "\n".join([f"From {self._log}:", *(f"  | {line[:400]}" for line in lines)])
 
-    def stop(self, gently: bool = False) -> None:
+    def stop(self, grace_s: float = 0.0) -> None:
         process, self._process = self._process, None
         if process:
-            process.stop(GRACE_S if gently else 0)
+            process.stop(grace_s)
 
     def close(self) -> None:
-        self.stop(gently=True)
-        if self._log and not self._kept:
+        self.stop(STOP_GRACE_S)
+        if self._log and not self._keep_log:
             self._log.unlink(missing_ok=True)
 
-    def _lines(self) -> list[str]:
+    def _new_log_path(self) -> Path:
+        stem = self._name.replace(" ", "-")
+        if self._log_dir:
+            (folder := Path(self._log_dir).expanduser()).mkdir(parents=True, exist_ok=True)
+            return folder / f"{stem}.log"
+        with tempfile.NamedTemporaryFile(prefix=f"rollyard-{stem}-", suffix=".log", delete=False) as file:
+            return Path(file.name)
+
+    def _log_lines(self) -> list[str]:
         try:
             with open(self._log or "", "rb") as log:
-                log.seek(max(self._from, log.seek(0, os.SEEK_END) - READ_BYTES))
+                log.seek(max(self._log_offset, log.seek(0, os.SEEK_END) - TAIL_BYTES))
                 text = log.read().decode(errors="replace")
         except OSError:
             return []
-        plain = re.sub(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1f]", "", text)
-        return [line.rstrip() for line in plain.splitlines() if line.strip()]
+        text = re.sub(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1f]", "", text)  # colours and control characters
+        return [line.rstrip() for line in text.splitlines() if line.strip()]
 
 
-def _cannot_bind(host: str, port: int) -> str | None:
+def _bind_error(host: str, port: int) -> str | None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
@@ -102,11 +110,11 @@ def _cannot_bind(host: str, port: int) -> str | None:
 
 
 def _free_port(host: str) -> int:
-    if len(_given) > len(PORTS) // 2:
-        _given.clear()
-    fault = None
-    for port in random.SystemRandom().sample(PORTS, 200):  # a trainer may have seeded the usual generator
-        if port not in _given and not (fault := _cannot_bind(host, port)):
-            _given.add(port)
+    if len(_assigned_ports) > len(PORTS) // 2:
+        _assigned_ports.clear()
+    error = None
+    for port in random.SystemRandom().sample(PORTS, 200):  # a trainer may have seeded the default generator
+        if port not in _assigned_ports and not (error := _bind_error(host, port)):
+            _assigned_ports.add(port)
             return port
-    raise SetupError(f"no port can be opened on {host}: {fault}")
+    raise SetupError(f"no port can be opened on {host}: {error}")

@@ -1,109 +1,111 @@
-"""Replicas on Ray: a placement group for each, and a keeper in an actor on each of its nodes."""
+"""This launcher runs replicas on Ray. Each gets a placement group, and an `EngineProcess` actor on each node."""
 
 import base64
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any, cast
 
 from rollyard.cluster.connect import connect
 from rollyard.cluster.engine_process import EngineProcess
 from rollyard.cluster.launch import Launch
-from rollyard.cluster.launcher import Lost, ReplicaPlacement
+from rollyard.cluster.launcher import PlacementLost, ReplicaPlacement
 from rollyard.errors import RollyardError, SetupError
 
-CALL_S = 120.0
-WORKERS = "ROLLYARD_WORKERS"  # for an executor: its placement group or its actors
+CALL_TIMEOUT_S = 120.0
+WORKERS_VARIABLE = "ROLLYARD_WORKERS"  # it passes a placement group, or the trainer's actors, to our vLLM executors
 
 
-class _Remote:
+class _ActorProxy:
+    """This proxy gives an actor the blocking methods of its class, and turns Ray's errors into ours."""
+
     def __init__(self, ray: Any, actor: Any) -> None:
         self._ray, self._actor = ray, actor
 
     def __getattr__(self, name: str) -> Any:
         return functools.partial(self._call, name)
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        errors = self._ray.exceptions
+    def _call(self, name: str, *args: Any) -> Any:
+        if not self._ray.is_initialized():
+            raise PlacementLost("Ray has been shut down")
         try:
-            if not self._ray.is_initialized():
-                raise Lost("Ray has been shut down")
-            return self._ray.get(getattr(self._actor, name).remote(*arguments), timeout=CALL_S)
-        except errors.RayTaskError as error:
+            return self._ray.get(getattr(self._actor, name).remote(*args), timeout=CALL_TIMEOUT_S)
+        except self._ray.exceptions.RayTaskError as error:
             raise error.cause if isinstance(error.cause, RollyardError) else SetupError(str(error)) from None
-        except errors.RayError as error:
-            raise Lost(f"its actor or its node is gone ({type(error).__name__})") from error
+        except self._ray.exceptions.RayError as error:
+            raise PlacementLost(f"its actor or its node is gone ({type(error).__name__})") from error
 
 
 class RayLauncher:
-    host: str | None = None
-
     def __init__(self, launch: Launch) -> None:
         assert launch.ray
         self._launch, self._ray = launch, connect(launch.ray)
-        most = max(int(node["Resources"].get("GPU", 0)) for node in self._ray.nodes() if node["Alive"])
-        self.has_gpus = bool(most) and launch.options.get("device") != "cpu"
-        if launch.executor == "ray" and not most:
+        gpus_per_node = max(int(node["Resources"].get("GPU", 0)) for node in self._ray.nodes() if node["Alive"])
+        self.has_gpus = bool(gpus_per_node) and launch.options.get("device") != "cpu"
+        if launch.executor == "ray" and not gpus_per_node:
             raise SetupError("vLLM's Ray executor needs GPUs, and Ray has none")
-        fewest = math.ceil(launch.gpus / most) if self.has_gpus else 1
-        self._nodes = launch.nodes or next(n for n in range(fewest, launch.gpus + 1) if not launch.gpus % n)
+        min_nodes = math.ceil(launch.gpus / gpus_per_node) if self.has_gpus else 1
+        self._nodes = launch.nodes or next(n for n in range(min_nodes, launch.gpus + 1) if launch.gpus % n == 0)
 
-    def claim(self, number: int, waiting: Callable[[str], None]) -> ReplicaPlacement:
+    def place(self, index: int, on_wait: Callable[[str], None]) -> ReplicaPlacement:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        launch, ray = self._launch, self._ray
+        launch = self._launch
         if launch.executor == "actors":
-            return self._beside(number, waiting)
+            return self._place_with_trainer(index, on_wait)
+        if launch.executor == "ray":  # vLLM puts a worker in each bundle, so the server itself takes no GPU
+            group = self._reserve([{"GPU": 1, "CPU": 1}] + [{"GPU": 1}] * (launch.gpus - 1), "PACK", on_wait)
+            server = {"num_cpus": 1, "num_gpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
+            return self._start_actors(index, [server], group=group, workers=group)
         gpus = launch.gpus // self._nodes if self.has_gpus else 0
-        if launch.executor == "ray":  # vLLM puts a worker in each bundle
-            bundles, strategy, gpus = [{"GPU": 1, "CPU": 1}] + [{"GPU": 1}] * (launch.gpus - 1), "PACK", 0
-        else:
-            bundles, strategy = [{"CPU": 1} | ({"GPU": gpus} if gpus else {})] * self._nodes, "STRICT_SPREAD"
-        group = ray.util.placement_group(bundles, strategy)
+        group = self._reserve([{"CPU": 1} | ({"GPU": gpus} if gpus else {})] * self._nodes, "STRICT_SPREAD", on_wait)
+        strategies = [PlacementGroupSchedulingStrategy(group, bundle) for bundle in range(self._nodes)]
+        servers = [{"num_cpus": 1, "num_gpus": gpus, "scheduling_strategy": strategy} for strategy in strategies]
+        return self._start_actors(index, servers, group=group, workers=None)
+
+    def _reserve(self, bundles: list[dict[str, int]], strategy: str, on_wait: Callable[[str], None]) -> Any:
+        needs = " and ".join(f"{sum(bundle.get(kind, 0) for bundle in bundles)} {kind}s" for kind in sorted(bundles[0]))
+        needs += " on 1 node" if self._nodes == 1 else f" on {self._nodes} nodes"
+        group = self._ray.util.placement_group(bundles, strategy)
         try:
             while not group.wait(0.5):
-                free = ray.available_resources()
-                needs = " and ".join(f"{sum(b.get(kind, 0) for b in bundles)} {kind}s" for kind in sorted(bundles[0]))
-                has = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
-                waiting(f"waits for {needs} on {self._nodes} node{'s' * (self._nodes > 1)}, and Ray has {has} free")
+                free = self._ray.available_resources()
+                cpus, gpus = free.get("CPU", 0), free.get("GPU", 0)
+                on_wait(f"waits for {needs}, and Ray has {cpus:g} CPUs and {gpus:g} GPUs free")
         except BaseException:
-            ray.util.remove_placement_group(group)
+            self._ray.util.remove_placement_group(group)
             raise
-        count = 1 if launch.executor == "ray" else self._nodes
-        seats = [
-            {"num_cpus": 1, "num_gpus": gpus, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
-            for bundle in range(count)
-        ]
-        return self._place(number, seats, group if launch.executor == "ray" else None, group)
+        return group
 
-    def _beside(self, number: int, waiting: Callable[[str], None]) -> ReplicaPlacement:
-        """The server runs on its first actor's node, and reserves nothing."""
+    def _place_with_trainer(self, index: int, on_wait: Callable[[str], None]) -> ReplicaPlacement:
+        """Put the server on the node of the replica's first trainer actor. It reserves no resources."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         ray, tp = self._ray, self._launch.tp
-        actors = self._launch.actors[number * tp : (number + 1) * tp]
-        asked = [actor.__ray_call__.remote(_node) for actor in actors]
-        while ray.wait(asked, num_returns=tp, timeout=0.5)[1]:
-            waiting("waits for the trainer's actors, which are busy")
+        actors = self._launch.actors[index * tp : (index + 1) * tp]
+        refs = [actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()) for actor in actors]
+        while ray.wait(refs, num_returns=tp, timeout=0.5)[1]:
+            on_wait("waits for the trainer's actors, which are busy")
         try:
-            node = ray.get(asked)[0]
+            node_id = ray.get(refs)[0]
         except ray.exceptions.RayError as error:
-            raise SetupError(f"an actor of replica {number} does not answer: {error}") from error
-        seat = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
-        return self._place(number, [seat], (actors, len(self._launch.actors)), None)
+            raise SetupError(f"an actor of replica {index} does not answer: {error}") from error
+        server = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+        return self._start_actors(index, [server], group=None, workers=(actors, len(self._launch.actors)))
 
-    def _place(self, number: int, seats: list[dict[str, Any]], workers: Any, group: Any) -> ReplicaPlacement:
-        ray, env = self._ray, {}
-        names = [f"replica {number}" + f" node {node}" * (len(seats) > 1) for node in range(len(seats))]
-        actors = [
-            ray.remote(EngineProcess).options(**seat).remote(name, self._launch.logs, {}, {})
-            for name, seat in zip(names, seats, strict=True)
-        ]
+    def _start_actors(self, index: int, servers: list[dict[str, Any]], group: Any, workers: Any) -> ReplicaPlacement:
+        """Start an actor with each of the Ray options in `servers`. `executor_workers` will return `workers`."""
+        ray = self._ray
+        env, actors = {}, []
         if workers is not None:
             context = ray.get_runtime_context()
             env = {"RAY_ADDRESS": context.gcs_address, "RAY_NAMESPACE": context.namespace}
-            env[WORKERS] = base64.b64encode(ray.cloudpickle.dumps(workers)).decode()
+            env[WORKERS_VARIABLE] = base64.b64encode(ray.cloudpickle.dumps(workers)).decode()
+        for rank, options in enumerate(servers):
+            name = f"replica {index} node {rank}" if len(servers) > 1 else f"replica {index}"
+            actors.append(ray.remote(EngineProcess).options(**options).remote(name, self._launch.logs, env, {}))
 
         def release() -> None:
             with contextlib.suppress(ray.exceptions.RayError):
@@ -112,18 +114,10 @@ class RayLauncher:
                 if group and ray.is_initialized():
                     ray.util.remove_placement_group(group)
 
-        return ReplicaPlacement([cast(EngineProcess, _Remote(ray, actor)) for actor in actors], env, release)
+        return ReplicaPlacement([cast(EngineProcess, _ActorProxy(ray, actor)) for actor in actors], release)
 
 
-def _node(_: object) -> str:
-    import ray
-
-    return str(ray.get_runtime_context().get_node_id())
-
-
-def given_workers() -> Any:
-    """In an engine's process: connect, and return what `claim` has left for its executor."""
-    import os
-
+def executor_workers() -> Any:
+    """Connect an engine's process to Ray, and return the placement group or actors that its executor must use."""
     ray = connect(os.environ["RAY_ADDRESS"])
-    return ray.cloudpickle.loads(base64.b64decode(os.environ[WORKERS]))
+    return ray.cloudpickle.loads(base64.b64decode(os.environ[WORKERS_VARIABLE]))

@@ -1,4 +1,4 @@
-"""JSON over HTTP to a service whose calls are safe to repeat."""
+"""This module posts JSON to a service whose calls are safe to retry, such as a retriever or a remote sandbox."""
 
 import asyncio
 from typing import Any, TypeVar
@@ -11,49 +11,49 @@ from rollyard.errors import InputError, ServiceError, describe
 
 T = TypeVar("T")
 ATTEMPTS = 3
-LARGEST_REPLY = 64 << 20
+MAX_RESPONSE_BYTES = 64 << 20
 
 
 def is_url(text: object) -> bool:
     return isinstance(text, str) and text.lower().startswith(("http://", "https://"))
 
 
-def shown(url: str) -> str:
-    """Without what may be a secret."""
+def redact_url(url: str) -> str:
+    """Remove the user, the password and the query, which may hold secrets."""
     return str(URL(url).with_user(None).with_query(None))
 
 
-class Busy(ServiceError):
-    """It may be worth asking again."""
+class RetryableError(ServiceError):
+    """The service failed, and another attempt may succeed."""
 
 
 class ServiceClient:
-    def __init__(self, url: str, route: str) -> None:
-        """`route` is added to a URL that has no path."""
+    def __init__(self, url: str, default_route: str) -> None:
+        """Use `default_route` if `url` has no path."""
         try:
-            address = URL(url)
+            parsed = URL(url)
         except (ValueError, TypeError):
-            address = URL()
-        if not (is_url(url) and address.host):
-            raise InputError(f"{url!r} is not a URL such as http://localhost:8080{route}")
-        self._url = address.with_path(route, keep_query=True) if address.path == "/" else address
-        self.name = shown(str(self._url))
+            parsed = URL()
+        if not (is_url(url) and parsed.host):
+            raise InputError(f"{url!r} is not a URL such as http://localhost:8080{default_route}")
+        self._url = parsed.with_path(default_route, keep_query=True) if parsed.path == "/" else parsed
+        self.name = redact_url(str(self._url))
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, body: dict[str, Any], reply: type[T]) -> T:
-        """The reply's type may raise `Busy` as it is made. The caller sets the deadline."""
+    async def post(self, body: dict[str, Any], response_type: type[T]) -> T:
+        """Post `body` with retries, and no timeout. `response_type` may raise `RetryableError` as it is decoded."""
         for attempt in range(1, ATTEMPTS + 1):
             try:
-                return msgspec.json.decode(await self._post(msgspec.json.encode(body)), type=reply)
+                return msgspec.json.decode(await self._post_once(msgspec.json.encode(body)), type=response_type)
             except msgspec.DecodeError as error:
                 raise ServiceError(f"{self.name} gave a reply of another shape: {error}") from error
-            except (Busy, aiohttp.ClientError, OSError) as error:
+            except (RetryableError, aiohttp.ClientError, OSError) as error:
                 if attempt == ATTEMPTS:
                     raise ServiceError(f"{self.name}: {describe(error)} ({ATTEMPTS} attempts)") from error
                 await asyncio.sleep(0.2 * attempt**2)
         raise AssertionError
 
-    async def _post(self, body: bytes) -> bytearray:
+    async def _post_once(self, body: bytes) -> bytearray:
         if self._session is None:
             connector = aiohttp.TCPConnector(limit=0)
             self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None))
@@ -61,14 +61,14 @@ class ServiceClient:
         async with self._session.post(self._url, data=body, headers=headers, allow_redirects=False) as response:
             async for chunk in response.content.iter_any():
                 data += chunk
-                if len(data) > LARGEST_REPLY:
-                    raise ServiceError(f"{self.name} gave a reply of over {LARGEST_REPLY >> 20} MiB")
-        if response.status != 200:
-            text = f"HTTP {response.status}, {data[:200].decode(errors='replace')}"
-            raise (
-                Busy(text) if response.status >= 500 or response.status == 429 else ServiceError(f"{self.name}: {text}")
-            )
-        return data
+                if len(data) > MAX_RESPONSE_BYTES:
+                    raise ServiceError(f"{self.name} gave a reply of over {MAX_RESPONSE_BYTES >> 20} MiB")
+        if response.status == 200:
+            return data
+        message = f"HTTP {response.status}, {data[:200].decode(errors='replace')}"
+        if response.status >= 500 or response.status == 429:
+            raise RetryableError(message)
+        raise ServiceError(f"{self.name}: {message}")
 
     async def close(self) -> None:
         session, self._session = self._session, None

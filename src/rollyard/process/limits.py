@@ -1,4 +1,4 @@
-"""A concurrency cap, a rate limit and a deadline around calls to something that may hang."""
+"""This module puts a concurrency cap, a rate limit and a deadline around calls that may hang."""
 
 import asyncio
 import contextlib
@@ -10,106 +10,102 @@ from typing import Any, TypeVar
 from rollyard.errors import InputError, ServiceError, describe
 
 T = TypeVar("T")
-GRACE_S = 3.0  # for a cancelled call to clean up, before it is left to itself and its slot is given to another
-
-
-def check_limits(concurrency: Any, rate: Any, timeout_s: Any) -> None:
-    for name, value in (("concurrency", concurrency), ("rate", 1 if rate is None else rate), ("timeout_s", timeout_s)):
-        check_positive(name, value, whole=name == "concurrency")
+AcquireSlot = Callable[[], contextlib.AbstractAsyncContextManager[None]]
+GRACE_S = 3.0  # how long a cancelled call may clean up, before it is abandoned and its slot is freed
 
 
 def check_positive(name: str, value: Any, whole: bool = False) -> None:
     kind = numbers.Integral if whole else numbers.Real
     if isinstance(value, bool) or not (isinstance(value, kind) and 0 < float(value) < 1e9):
-        raise InputError(f"{name} must be a {'whole ' * whole}number above 0, not {value!r}")
-
-
-AcquireSlot = Callable[[], contextlib.AbstractAsyncContextManager[None]]
+        raise InputError(f"{name} must be a {'whole number' if whole else 'number'} above 0, not {value!r}")
 
 
 class RateLimiter:
-    """The cap and the rate limit."""
+    """A rate limiter hands out up to `concurrency` slots at once, and up to `rate` of them in a second."""
 
     def __init__(self, concurrency: int, rate: float | None) -> None:
-        self._room, self._turn = asyncio.Semaphore(concurrency), asyncio.Lock()
-        self._gap_s, self._next_at = 1 / rate if rate else 0.0, 0.0
+        self._slots = asyncio.Semaphore(concurrency)
+        self._start_lock = asyncio.Lock()
+        self._interval_s = 1 / rate if rate else 0.0
+        self._next_start = 0.0
 
     @contextlib.asynccontextmanager
     async def enter(self) -> AsyncIterator[None]:
-        async with self._room:
-            if self._gap_s:
-                async with self._turn:
-                    while (wait_s := self._next_at - time.monotonic()) > 0:
+        async with self._slots:
+            if self._interval_s:
+                async with self._start_lock:
+                    while (wait_s := self._next_start - time.monotonic()) > 0:
                         await asyncio.sleep(wait_s)
-                    # Keep to the beat when a timer was a little late, or high rates would never be reached.
-                    self._next_at = max(self._next_at, time.monotonic() - 0.002) + self._gap_s
+                    # Make up for a timer that fired up to 2 ms late, or high rates would never be reached.
+                    self._next_start = max(self._next_start, time.monotonic() - 0.002) + self._interval_s
             yield
 
 
 class CallLimiter:
-    """Each call is a task of its own, so one that ignores its cancellation cannot hold up its caller."""
+    """A call limiter runs each call in a slot, with a deadline that holds even if the call ignores cancellation."""
 
     def __init__(
-        self, concurrency: int, rate: float | None, timeout_s: float, shared: AcquireSlot | None = None
+        self, concurrency: int, rate: float | None, timeout_s: float, acquire_slot: AcquireSlot | None = None
     ) -> None:
-        """`shared` stands for a turnstile that other processes use too."""
-        self._enter, self._timeout_s = shared or RateLimiter(concurrency, rate).enter, timeout_s
+        """Pass `acquire_slot` to take slots from a `RateLimiter` that several processes share."""
+        self._acquire_slot = acquire_slot or RateLimiter(concurrency, rate).enter
+        self._timeout_s = timeout_s
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def run(self, work: Callable[[], Coroutine[Any, Any, T]], began: Callable[[], None] | None = None) -> T:
-        async with self._enter():
-            if began:
-                began()
-            task = self._start(work())
+    async def run(self, call: Callable[[], Coroutine[Any, Any, T]], on_start: Callable[[], None] | None = None) -> T:
+        async with self._acquire_slot():
+            if on_start:
+                on_start()
+            task = self._create_task(call())
             try:
                 await asyncio.wait([task], timeout=self._timeout_s)
             finally:
-                if late := not task.done():
+                if timed_out := not task.done():
                     task.cancel()
                     await asyncio.wait([task], timeout=GRACE_S)
-            return self._result(task, late)
+            return self._result(task, timed_out)
 
-    def start_surely(self, work: Coroutine[Any, Any, T]) -> Callable[[], Coroutine[Any, Any, T]]:
-        """For a release: it starts now, needs no slot, and goes on to its deadline whether or not it is waited for."""
-        task = self._start(work)
+    def start_cleanup(self, cleanup: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start `cleanup` now, without a slot. It runs until its deadline even if the caller is cancelled."""
+        task = self._create_task(cleanup)
         timer = asyncio.get_running_loop().call_later(self._timeout_s, task.cancel)
         task.add_done_callback(lambda _: timer.cancel())
+        return task
 
-        async def result() -> T:
-            await asyncio.wait([task], timeout=self._timeout_s + GRACE_S)
-            return self._result(task, task.cancelled() or not task.done())
+    async def wait_cleanup(self, task: asyncio.Task[T]) -> T:
+        await asyncio.wait([task], timeout=self._timeout_s + GRACE_S)
+        return self._result(task, timed_out=task.cancelled() or not task.done())
 
-        return result
-
-    async def surely(self, work: Coroutine[Any, Any, T]) -> T:
-        return await self.start_surely(work)()
+    async def run_cleanup(self, cleanup: Coroutine[Any, Any, T]) -> T:
+        return await self.wait_cleanup(self.start_cleanup(cleanup))
 
     async def drain(self) -> None:
-        """Wait for releases that nobody else waits for."""
+        """Wait briefly for the tasks that are still running, and then cancel them."""
         deadline = time.monotonic() + 2 * GRACE_S
         while self._tasks and (left_s := deadline - time.monotonic()) > 0:
             await asyncio.wait(self._tasks, timeout=left_s)
         for task in self._tasks:
             task.cancel()
 
-    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        async def contained() -> T:
+    def _create_task(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        async def catch_exit() -> T:
             try:
-                return await work
-            except SystemExit as error:  # which would end the event loop
+                return await coroutine
+            except SystemExit as error:  # it would end the event loop
                 raise RuntimeError(describe(error)) from error
 
-        def forget(task: asyncio.Task[T]) -> None:
+        def on_done(task: asyncio.Task[T]) -> None:
             self._tasks.discard(task)
-            work.close()  # in case it never began
-            _ = task.cancelled() or task.exception()
+            coroutine.close()  # in case it never started
+            if not task.cancelled():
+                task.exception()  # or asyncio would log that nobody retrieved it
 
-        self._tasks.add(task := asyncio.create_task(contained()))
-        task.add_done_callback(forget)
+        self._tasks.add(task := asyncio.create_task(catch_exit()))
+        task.add_done_callback(on_done)
         return task
 
-    def _result(self, task: asyncio.Task[T], late: bool) -> T:
-        if late:
+    def _result(self, task: asyncio.Task[T], timed_out: bool) -> T:
+        if timed_out:
             raise ServiceError(f"it gave no answer within {self._timeout_s:g} s")
         if task.cancelled():
             raise ServiceError("it was cancelled from within")

@@ -1,4 +1,4 @@
-"""Where in a response a model marks its final answer."""
+"""These helpers find the final answer in a response, and the ground truth in a row."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ def after_thinking(text: str) -> str:
 
 
 def marked_answer(text: str) -> str | None:
-    """The content of the last `<answer>` tag, or else of the last `\\boxed{}`."""
+    """Return the content of the last `<answer>` tag, or else of the last `\\boxed{}`."""
     before, closed, _ = text.rpartition("</answer>")
     if closed and "<answer>" in before:
         inner = before.rpartition("<answer>")[2]
@@ -25,8 +25,8 @@ def marked_answer(text: str) -> str | None:
     return None
 
 
-def accepted(answer: Any) -> list[str]:
-    """The right answers, from one value, a list of them or verl's `{"target": [...]}`."""
+def ground_truths(answer: Any) -> list[str]:
+    """Return the correct answers, given one value, a list of them or verl's `{"target": [...]}`."""
     if isinstance(answer, dict):
         answer = answer.get("target")
     answers = [str(item) for item in (answer if isinstance(answer, list | tuple) else [answer]) if item is not None]

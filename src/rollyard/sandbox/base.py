@@ -1,4 +1,4 @@
-"""The interface of a sandbox. What the code does is a `Run`; only a fault of the sandbox itself is raised."""
+"""This module defines the interface of a sandbox: it takes a `Program` and returns a `ProgramResult`."""
 
 import re
 from abc import ABC, abstractmethod
@@ -20,29 +20,29 @@ class Program:
     output_bytes: int = 1 << 16
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProgramResult:
     stdout: str
     stderr: str
-    status: int | None
-    stopped: Limit | None = None
+    status: int | None  # the exit status
+    stopped: Limit | None  # the limit that the program exceeded, if any
 
 
 class Sandbox(ABC):
     concurrency: int  # how many programs it can be expected to run at once
-    slack_s: float  # how much longer than a program's own limit an answer may take
+    overhead_s: float  # how much longer than a program's time limit `run` may take
 
     def check(self, language: str) -> None:  # noqa: B027
-        """Raise `SetupError` if it cannot run such code."""
+        """Raise `SetupError` if this sandbox cannot run code in `language`."""
 
     @abstractmethod
-    async def run(self, program: Program) -> Run:
-        """It raises `ServiceError`. If it is cancelled, it leaves no process of its own behind."""
+    async def run(self, program: Program) -> ProgramResult:
+        """Run the program, and kill it if cancelled. Only a failure of the sandbox itself raises `ServiceError`."""
 
     async def close(self) -> None:  # noqa: B027
-        pass
+        """Close the sandbox's connections."""
 
 
-def fenced_code(text: str) -> list[tuple[str, str]]:
-    """The language and the content of each Markdown block."""
+def code_blocks(text: str) -> list[tuple[str, str]]:
+    """Return the language and content of each Markdown code block. Text with too many fences to scan has none."""
     return _FENCE.findall(text) if text.count("```") <= 1000 else []

@@ -1,49 +1,51 @@
-"""A Sandbox Fusion server, through `/run_code`."""
+"""This sandbox sends each program to the `/run_code` route of a Sandbox Fusion server."""
 
 import msgspec
 
-from rollyard.process.http_client import Busy, ServiceClient
-from rollyard.sandbox.base import Limit, Program, Run, Sandbox
+from rollyard.process.http_client import RetryableError, ServiceClient
+from rollyard.sandbox.base import Limit, Program, ProgramResult, Sandbox
 
-COMPILE_S = 10.0
+COMPILE_TIMEOUT_S = 10.0
 
 
-class _Stage(msgspec.Struct):
+class _CommandResult(msgspec.Struct):
     status: str
     return_code: int | None = None
     stdout: str | None = None
     stderr: str | None = None
 
 
-class _Reply(msgspec.Struct):
+class _RunCodeResponse(msgspec.Struct):
     status: str
     message: str | None = None
-    compile_result: _Stage | None = None
-    run_result: _Stage | None = None
+    compile_result: _CommandResult | None = None
+    run_result: _CommandResult | None = None
 
     def __post_init__(self) -> None:
-        stage = self.run_result or self.compile_result
-        if self.status not in ("Success", "Failed") or stage is None or stage.status == "Error":
-            raise Busy(f"{self.status}, {(self.message or (stage and stage.stderr) or 'with no result')[:200]}")
+        result = self.run_result or self.compile_result
+        if self.status not in ("Success", "Failed") or result is None or result.status == "Error":
+            detail = self.message or (result and result.stderr) or "with no result"
+            raise RetryableError(f"{self.status}, {detail[:200]}")
 
 
-class Fusion(Sandbox):
-    concurrency, slack_s = 16, COMPILE_S + 20.0
+class FusionSandbox(Sandbox):
+    concurrency = 16
+    overhead_s = COMPILE_TIMEOUT_S + 20.0
 
     def __init__(self, url: str) -> None:
-        self._service = ServiceClient(url, "/run_code")
+        self._client = ServiceClient(url, "/run_code")
 
-    async def run(self, program: Program) -> Run:
+    async def run(self, program: Program) -> ProgramResult:
         body = {"code": program.code, "language": program.language, "stdin": program.stdin}
-        limits = {"run_timeout": program.seconds, "compile_timeout": COMPILE_S, "memory_limit_MB": program.memory_mb}
-        reply = await self._service.post(body | limits, _Reply)
-        stage = reply.run_result or reply.compile_result
-        assert stage
-        stdout, stderr, most = stage.stdout or "", stage.stderr or "", program.output_bytes
-        stopped: Limit | None = "time" if stage.status == "TimeLimitExceeded" else None
-        if len(stdout) + len(stderr) > most:
+        timeouts = {"run_timeout": program.seconds, "compile_timeout": COMPILE_TIMEOUT_S}
+        response = await self._client.post(body | timeouts | {"memory_limit_MB": program.memory_mb}, _RunCodeResponse)
+        result = response.run_result or response.compile_result
+        assert result
+        stdout, stderr = result.stdout or "", result.stderr or ""
+        stopped: Limit | None = "time" if result.status == "TimeLimitExceeded" else None
+        if len(stdout) + len(stderr) > (size := program.output_bytes):
             stopped = "output"
-        return Run(stdout[:most], stderr[:most], stage.return_code, stopped)
+        return ProgramResult(stdout=stdout[:size], stderr=stderr[:size], status=result.return_code, stopped=stopped)
 
     async def close(self) -> None:
-        await self._service.close()
+        await self._client.close()

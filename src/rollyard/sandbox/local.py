@@ -1,4 +1,4 @@
-"""Code on this machine: in bubblewrap, with no network and no files but the interpreter's; or bare, if asked for."""
+"""This module runs code on this machine, in bubblewrap with no network and no files but the interpreter's."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,12 @@ import sysconfig
 import tempfile
 import threading
 import time
-from concurrent.futures import Future
 from pathlib import Path
-from typing import IO
 
 from rollyard.errors import ServiceError, SetupError, describe
+from rollyard.process.usercode import in_thread
 from rollyard.sandbox import init
-from rollyard.sandbox.base import Limit, Program, Run, Sandbox
+from rollyard.sandbox.base import Limit, Program, ProgramResult, Sandbox
 
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 _LANGUAGES = {"python": (_PYTHON, "main.py"), "bash": ("/bin/bash", "main.sh")}
@@ -33,71 +32,54 @@ _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    "MALLOC_ARENA_MAX": "2",  # each takes 64 MB of address space
+    "MALLOC_ARENA_MAX": "2",  # each arena takes 64 MB of address space
 }
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
-_POLL_S = 0.05
-_OTHERWISE = "or pass --sandbox with a Sandbox Fusion server's URL, or --sandbox none to run it with your own rights"
+_POLL_S, _START_TIMEOUT_S, _KILL_TIMEOUT_S = 0.05, 10.0, 2.0
 
 
-class Local(Sandbox):
-    """Each program has a thread, so its limits hold however busy the event loop is."""
+class LocalSandbox(Sandbox):
+    """This sandbox watches each program from a thread, so the limits hold however busy the event loop is."""
 
-    slack_s = 20.0
+    overhead_s = 2 * _START_TIMEOUT_S
 
     def __init__(self, isolated: bool) -> None:
-        self._isolated = isolated
+        """Without `isolated`, programs run outside bubblewrap, with the user's own rights."""
+        self._isolated = self._needs_check = isolated
         self.concurrency = 2 * len(os.sched_getaffinity(0))
-        self._works = not isolated
 
     def check(self, language: str) -> None:
         if language not in _LANGUAGES:
             raise SetupError(f"the local sandbox runs {' and '.join(_LANGUAGES)}; {language} needs Sandbox Fusion")
-        if not self._works:
-            try:
-                trial = self.run_blocking(Program(""))
-                if trial.status:
-                    raise ServiceError(trial.stderr.strip()[-300:])
-            except ServiceError as error:
-                raise SetupError(
-                    f"a model's code needs a sandbox, and {error}. Install bubblewrap and allow user namespaces, "
-                    f"{_OTHERWISE}"
-                ) from error
-            self._works = True
-
-    async def run(self, program: Program) -> Run:
-        stop, outcome = threading.Event(), Future[Run]()
-        outcome.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                outcome.set_result(self.run_blocking(program, stop))
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=work, name="rollyard-sandbox", daemon=True).start()
         try:
-            return await asyncio.wrap_future(outcome)
+            if self._needs_check and (result := self.run_blocking(Program(""))).status:
+                raise ServiceError(result.stderr.strip()[-300:])
+        except ServiceError as error:
+            raise SetupError(
+                f"a model's code needs a sandbox, and {error}. Install bubblewrap and allow user namespaces, "
+                "or pass --sandbox with a Sandbox Fusion server's URL, or --sandbox none to run it with your own rights"
+            ) from error
+        self._needs_check = False
+
+    async def run(self, program: Program) -> ProgramResult:
+        cancelled = threading.Event()
+        running = asyncio.create_task(in_thread(lambda: self.run_blocking(program, cancelled)))
+        try:
+            return await asyncio.shield(running)
         except asyncio.CancelledError:
-            stop.set()
-            await asyncio.wait([asyncio.wrap_future(outcome)])
+            cancelled.set()
+            await asyncio.wait([running])
             raise
 
-    def run_blocking(self, program: Program, stop: threading.Event | None = None) -> Run:
-        interpreter, file = _LANGUAGES[program.language]
-        job = {"interpreter": interpreter, "file": file, "memory": program.memory_mb << 20}
-        job |= {"processes": program.processes, "code": program.code.encode(errors="replace")}
-        job |= {"stdin": program.stdin.encode(errors="replace")}
-        command = [_PYTHON, "-I", "-S", "-c", _warden_source()]
+    def run_blocking(self, program: Program, cancelled: threading.Event | None = None) -> ProgramResult:
         try:
+            argv = [*(_bwrap_argv(program) if self._isolated else ()), _PYTHON, "-I", "-S", "-c", _init_source()]
             with contextlib.ExitStack() as stack:
                 folder = "/tmp"
-                if self._isolated:
-                    command = [*_bubblewrap(program), *command]
-                else:
+                if not self._isolated:
                     folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-                process = subprocess.Popen(
-                    command,
+                with subprocess.Popen(
+                    argv,
                     bufsize=0,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
@@ -105,83 +87,93 @@ class Local(Sandbox):
                     cwd="/" if self._isolated else folder,
                     env=_ENVIRONMENT | {"HOME": folder, "TMPDIR": folder},
                     start_new_session=True,
-                )
-                with process:
-                    stdout, stderr, stopped = _watch(process, marshal.dumps(job), program, stop or threading.Event())
+                ) as process:
+                    raw_stdout, raw_stderr, stopped = _communicate(process, program, cancelled or threading.Event())
         except OSError as error:
             raise ServiceError(f"the sandbox did not start: {describe(error)}") from error
-        if not stdout.startswith(init.READY):
-            raise ServiceError(f"the sandbox did not start: {stderr.decode(errors='replace').strip()[-300:]}")
+        if not raw_stdout.startswith(init.READY):
+            raise ServiceError(f"the sandbox did not start: {raw_stderr.decode(errors='replace').strip()[-300:]}")
         for limit in ("processes", "memory"):
-            stopped = limit if process.returncode == init.STOPPED[limit] else stopped
-        texts = (data[: program.output_bytes].decode(errors="replace") for data in (stdout[1:], stderr))
-        return Run(next(texts), next(texts), None if stopped else process.returncode, stopped)
+            if process.returncode == init.LIMIT_STATUS[limit]:
+                stopped = limit
+        stdout = raw_stdout.removeprefix(init.READY)[: program.output_bytes].decode(errors="replace")
+        stderr = raw_stderr[: program.output_bytes].decode(errors="replace")
+        status = None if stopped else process.returncode
+        return ProgramResult(stdout=stdout, stderr=stderr, status=status, stopped=stopped)
 
 
-def _watch(
-    process: subprocess.Popen[bytes], job: bytes, program: Program, stop: threading.Event
+def _communicate(
+    process: subprocess.Popen[bytes], program: Program, cancelled: threading.Event
 ) -> tuple[bytearray, bytearray, Limit | None]:
-    """Returns once every process has ended, which in a sandbox is when the last has closed its output."""
+    """Send the program to init, and read until every process has closed its output. Enforce time and output limits."""
     assert process.stdin and process.stdout and process.stderr
-    outputs: dict[IO[bytes], bytearray] = {process.stdout: bytearray(), process.stderr: bytearray()}
+    interpreter, file = _LANGUAGES[program.language]
+    files = {file: program.code.encode(errors="replace"), ".stdin": program.stdin.encode(errors="replace")}
+    limits = {"memory_bytes": program.memory_mb << 20, "processes": program.processes}
+    job = marshal.dumps({"argv": [interpreter, file], "files": files, **limits})
+    stdout, stderr = bytearray(), bytearray()
+    max_bytes = len(init.READY) + program.output_bytes
+    deadline = time.monotonic() + _START_TIMEOUT_S
     stopped: Limit | None = None
-    deadline, killed = time.monotonic() + Local.slack_s / 2, False
+    killed = False
 
     def kill() -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # it has not been reaped, so the number is still its own
+            os.killpg(process.pid, signal.SIGKILL)  # it has not been reaped, so the id is still its own
 
     try:
         with contextlib.suppress(BrokenPipeError):
             while job:
                 job = job[process.stdin.write(job) :]
         with selectors.PollSelector() as selector:
-            for pipe, data in outputs.items():
-                selector.register(pipe, selectors.EVENT_READ, data)
+            selector.register(process.stdout, selectors.EVENT_READ, stdout)
+            selector.register(process.stderr, selectors.EVENT_READ, stderr)
             while selector.get_map() and not (killed and time.monotonic() > deadline):
                 for key, _ in selector.select(_POLL_S):
                     if not (chunk := os.read(key.fd, 1 << 16)):
                         selector.unregister(key.fd)
-                    elif not (stopped or killed or key.data) and key.fileobj is process.stdout:
-                        deadline = time.monotonic() + program.seconds  # the sandbox's own start is not counted
-                    key.data.extend(chunk if len(key.data) <= program.output_bytes + 1 else b"")
-                if not stopped and sum(map(len, outputs.values())) > program.output_bytes + 1:
+                    elif key.data is stdout and not stdout and not killed:
+                        deadline = time.monotonic() + program.seconds  # the program's time runs from READY
+                    if len(key.data) <= max_bytes:
+                        key.data.extend(chunk)
+                if not stopped and len(stdout) + len(stderr) > max_bytes:
                     stopped = "output"
-                elif not killed and (time.monotonic() > deadline or stop.is_set()):
-                    stopped = stopped or "time"
+                elif not killed and (time.monotonic() > deadline or cancelled.is_set()):
+                    stopped = "time"
                 if not killed and (stopped or os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
                     kill()
-                    deadline, killed = time.monotonic() + 2, True
+                    killed = True
+                    deadline = time.monotonic() + _KILL_TIMEOUT_S
     finally:
-        if not killed and not outputs[process.stdout]:
+        if not killed and not stdout:  # once init is ready, it exits by itself when its stdin closes
             kill()
-    return outputs[process.stdout], outputs[process.stderr], stopped
+    return stdout, stderr, stopped
 
 
 @functools.cache
-def _warden_source() -> str:
+def _init_source() -> str:
     return Path(init.__file__).read_text()
 
 
-def _bubblewrap(program: Program) -> list[str]:
+def _bwrap_argv(program: Program) -> list[str]:
     if not (bwrap := shutil.which("bwrap")):
         raise ServiceError("bwrap is not on the PATH")
-    words = [bwrap, "--unshare-all", "--unshare-user", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL"]
-    words += ["--uid", "65534", "--gid", "65534", "--hostname", "sandbox", *_newer_options(bwrap)]
-    words += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
+    argv = [bwrap, "--unshare-all", "--unshare-user", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL"]
+    argv += ["--uid", "65534", "--gid", "65534", "--hostname", "sandbox", *_version_dependent_flags(bwrap)]
+    argv += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
     for folder in ("/tmp", "/dev/shm"):
-        words += ["--size", str(program.memory_mb << 17), "--tmpfs", folder]
+        argv += ["--size", str((program.memory_mb << 20) // 8), "--tmpfs", folder]
     libraries = [sysconfig.get_path("stdlib"), *_PACKAGES]
     if sys.base_prefix not in ("/", "/usr"):
         libraries.insert(0, os.path.join(sys.base_prefix, sys.platlibdir))
     for path in dict.fromkeys([*_SYSTEM, *libraries, _PYTHON]):
-        words += ["--ro-bind-try", path, path]
-    return [*words, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+        argv += ["--ro-bind-try", path, path]
+    return [*argv, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
 
 
 @functools.cache
-def _newer_options(bwrap: str) -> list[str]:
-    known = subprocess.run([bwrap, "--help"], capture_output=True, text=True, check=False).stdout
-    if "--size" not in known:
+def _version_dependent_flags(bwrap: str) -> list[str]:
+    help_text = subprocess.run([bwrap, "--help"], capture_output=True, text=True, check=False).stdout
+    if "--size" not in help_text:
         raise ServiceError(f"{bwrap} is older than 0.7, and cannot limit a program's files")
-    return ["--disable-userns"] if "--disable-userns" in known else []
+    return ["--disable-userns"] if "--disable-userns" in help_text else []

@@ -1,4 +1,4 @@
-"""One interface, and one file for each kind of tool. See docs/tools.md."""
+"""Tools are what a model calls in an episode. `Tool` is the interface, and each kind has a file. See docs/tools.md."""
 
 from rollyard.errors import ServiceError
 from rollyard.tools.base import Tool, ToolError, ToolResult

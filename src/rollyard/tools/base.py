@@ -1,4 +1,4 @@
-"""The interface of every tool."""
+"""This module defines the interface of a tool, and the form of its schemas."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from rollyard.chat.calls import Tag
 from rollyard.errors import InputError
-from rollyard.process.limits import check_limits
+from rollyard.process.limits import check_positive
 from rollyard.types import Schema, ToolCall
 
 # A `rollyard.Episode`. That class is in a higher layer, so it cannot be imported here.
@@ -15,20 +15,22 @@ Episode = Any
 
 
 class ToolError(Exception):
-    """The call was wrong. The model sees this message, and goes on."""
+    """A tool raises this for a wrong call. The model sees the message, and the episode continues."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """A tool call returns this. The model sees the text and the images."""
+
     text: str = ""
     images: Sequence[Any] = ()  # PIL images, bytes or paths
-    reward: float | None = None  # for this step; it is recorded, and not added to the sample's
+    reward: float | None = None  # this step's reward, which is recorded but not added to the sample's
     info: dict[str, Any] | None = None
-    cut: bool = False  # whether the tool has left out some of its output
+    cut: bool = False  # whether the tool truncated its output
 
 
 class Tool(ABC):
-    """One or more functions that the model can call, behind one set of limits.
+    """A tool offers the model one or more functions, which share one set of limits.
 
     A `ServiceError`, a connection error or a missed deadline fails the sample. The model sees any other exception.
     """
@@ -36,39 +38,41 @@ class Tool(ABC):
     def __init__(
         self, schemas: Sequence[Schema], *, concurrency: int = 256, rate: float | None = None, timeout_s: float = 60.0
     ) -> None:
-        """`rate` is the most calls that begin in a second. A call's `timeout_s` runs from when it begins."""
-        check_limits(concurrency, rate, timeout_s)
+        """At most `rate` calls start in a second. `timeout_s` counts from a call's start, not from when it queued."""
+        check_positive("concurrency", concurrency, whole=True)
+        check_positive("rate", 1 if rate is None else rate)
+        check_positive("timeout_s", timeout_s)
         self.schemas = [full_schema(schema) for schema in schemas]
         self.concurrency, self.rate, self.timeout_s = concurrency, rate, timeout_s
 
     async def open(self) -> None:  # noqa: B027
-        """Before the first call. It may set `schemas`."""
+        """Set the tool up, once, before its first call. This may set `schemas`."""
 
     async def begin(self, episode: Episode) -> None:  # noqa: B027
-        """Before the first turn of each episode that is offered this tool."""
+        """Prepare for an episode that is offered this tool, before its first turn."""
 
     @abstractmethod
     async def call(self, call: ToolCall, episode: Episode) -> ToolResult: ...
 
     async def end(self, episode: Episode, complete: bool) -> float | None:
-        """After each `begin`, however that or the episode ended. It may give this tool's reward for the episode."""
+        """Clean up after each `begin`, even if it or the episode failed. This may return a reward for the episode."""
         return None
 
     async def close(self) -> None:  # noqa: B027
-        """Free what `open` took, even if it failed."""
+        """Release what `open` acquired. This is called even if `open` failed."""
 
     def tags(self) -> dict[str, Tag]:
-        """For the tag style: a function that needs one argument is called as <name>argument</name>."""
-        found = {}
+        """Return the tags for `tool_format="tags"`. A function of one argument is called as <name>argument</name>."""
+        tags = {}
         for function in (schema["function"] for schema in self.schemas):
             parameters = function.get("parameters") or {}
-            if len(needed := parameters.get("required") or list(parameters.get("properties") or ())) == 1:
-                found[function["name"]] = Tag(function["name"], needed[0], "result")
-        return found
+            if len(required := parameters.get("required") or list(parameters.get("properties") or ())) == 1:
+                tags[function["name"]] = Tag(function["name"], required[0], "result")
+        return tags
 
 
 def full_schema(schema: Any) -> Schema:
-    """OpenAI's form, from that or from only its `function`."""
+    """Check a schema, and return it in OpenAI's form. It may be given in that form, or as only its `function`."""
     function = schema.get("function", schema) if isinstance(schema, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
         raise InputError(f"a tool's schema needs a `function` with a `name`, and this is {str(schema)[:120]}")
@@ -78,7 +82,7 @@ def full_schema(schema: Any) -> Schema:
     return {"type": "function", "function": function}
 
 
-def schema_for(name: str, description: str, parameter: str, meaning: str) -> Schema:
-    """Of a function that takes one string."""
-    parameters = {"type": "object", "properties": {parameter: {"type": "string", "description": meaning}}}
+def one_string_schema(name: str, description: str, parameter: str, parameter_description: str) -> Schema:
+    """Return the schema of a function that takes one string."""
+    parameters = {"type": "object", "properties": {parameter: {"type": "string", "description": parameter_description}}}
     return {"name": name, "description": description, "parameters": parameters | {"required": [parameter]}}

@@ -1,18 +1,19 @@
-"""Runs the model's code, each time afresh."""
+"""This module has the code interpreter tool."""
 
+import dataclasses
 from typing import Any
 
 from rollyard.chat.calls import Tag
 from rollyard.process.limits import check_positive
 from rollyard.process.usercode import in_thread
-from rollyard.sandbox import Program, Sandbox, make_sandbox
-from rollyard.sandbox.base import fenced_code
-from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, schema_for
+from rollyard.sandbox import Program, make_sandbox
+from rollyard.sandbox.base import code_blocks
+from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, one_string_schema
 from rollyard.types import ToolCall
 
 
 class Code(Tool):
-    """`sandbox` is as the yard's, which is the default. `seconds` is for the code: past it, the model is told."""
+    """This tool runs the model's code as a new program for each call, by default in the yard's sandbox."""
 
     def __init__(
         self,
@@ -27,32 +28,33 @@ class Code(Tool):
         description: str | None = None,
         **limits: Any,
     ) -> None:
-        description = (
-            description or f"Run a {language} program and return what it prints. Nothing is kept between runs."
+        default_description = f"Run a {language} program and return what it prints. Nothing is kept between runs."
+        schema = one_string_schema(name, description or default_description, "code", "The whole program.")
+        super().__init__([schema], **limits)
+        self._template = Program(
+            "", language=language, seconds=seconds, memory_mb=memory_mb, processes=processes, output_bytes=output_bytes
         )
-        super().__init__([schema_for(name, description, "code", "The whole program.")], **limits)
-        self._bounds: dict[str, Any] = {"memory_mb": memory_mb, "processes": processes, "output_bytes": output_bytes}
-        for key, value in self._bounds.items():
-            check_positive(key, value, whole=True)
-        check_positive("seconds", seconds)
-        self._language, self._seconds, self._limits, self._own = language, seconds, limits, sandbox
-        self._use(sandbox or "local")
+        for field in ("memory_mb", "processes", "output_bytes", "seconds"):
+            check_positive(field, getattr(self._template, field), whole=field != "seconds")
+        self._user_limits, self._user_sandbox = limits, sandbox
+        self._set_default_sandbox("local")
 
-    def _use(self, default: str) -> None:
-        self._sandbox: Sandbox = make_sandbox(self._own or default)
-        self.concurrency = self._limits.get("concurrency", self._sandbox.concurrency)
-        self.timeout_s = self._limits.get("timeout_s", self._seconds + self._sandbox.slack_s)
+    def _set_default_sandbox(self, name: str) -> None:
+        """`ToolCache` calls this with the yard's sandbox. What the user gave to the constructor wins."""
+        self._sandbox = make_sandbox(self._user_sandbox or name)
+        self.concurrency = self._user_limits.get("concurrency", self._sandbox.concurrency)
+        self.timeout_s = self._user_limits.get("timeout_s", self._template.seconds + self._sandbox.overhead_s)
 
     async def open(self) -> None:
-        await in_thread(lambda: self._sandbox.check(self._language))
+        await in_thread(lambda: self._sandbox.check(self._template.language))
 
     async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
         code = call.arguments.get("code")
         if not isinstance(code, str) or not code.strip():
             raise ToolError("it needs the argument `code`, a string")
-        if code.lstrip().startswith("```") and (blocks := fenced_code(code)):
+        if code.lstrip().startswith("```") and (blocks := code_blocks(code)):
             code = "\n".join(block for _, block in blocks)
-        run = await self._sandbox.run(Program(code, language=self._language, seconds=self._seconds, **self._bounds))
+        run = await self._sandbox.run(dataclasses.replace(self._template, code=code))
         text = run.stdout + run.stderr
         if run.stopped:
             text = f"{text}\nThe program was stopped at its limit on {run.stopped}.".lstrip()

@@ -1,9 +1,7 @@
-"""A tools file: our entries, and verl's as they are."""
+"""This module builds tools from what the user passes as `tools=`: objects, or a YAML file in our format or verl's."""
 
-import importlib
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import yaml
 from rollyard.errors import InputError, RollyardError, describe
 from rollyard.process.http_client import is_url
 from rollyard.process.usercode import load_function
-from rollyard.tools import verl, verl_stand_in
+from rollyard.tools import verl
 from rollyard.tools.base import Tool
 from rollyard.tools.code import Code
 from rollyard.tools.function import Function
@@ -21,78 +19,73 @@ from rollyard.tools.search import Search
 
 _KINDS = ("function", "code", "search", "mcp", "class_name")
 _VARIABLE = re.compile(r"\$\{(?:oc\.)?env:(\w+)(?:,\s*([^}]*))?\}")
-_LIMITS = ("concurrency", "rate", "timeout_s")
+
+
+def load_tools(source: Any) -> list[Tool]:
+    if isinstance(source, str | os.PathLike):
+        return read_tools(Path(source).expanduser())
+    if isinstance(source, Tool):
+        return [source]
+    if verl.is_verl_tool(source):
+        return [verl.VerlTool(source)]
+    if callable(source) and not isinstance(source, type):
+        return [Function(source)]
+    raise InputError(f"a tool must be a function, a Tool, a verl tool or a YAML file, not {str(source)[:80]}")
 
 
 def read_tools(path: Path) -> list[Tool]:
-    """Paths in it start at its own folder."""
+    """Build the tools of a YAML file. Paths in the file are relative to its folder."""
     try:
         with path.open("rb") as file:
-            given = yaml.safe_load(file)
+            document = yaml.safe_load(file)
     except (OSError, yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} cannot be read as YAML: {getattr(error, 'strerror', None) or error}") from error
-    entries = given.get("tools") if isinstance(given, dict) else given
+    entries = document.get("tools") if isinstance(document, dict) else document
     if not (isinstance(entries, list) and entries):
         raise InputError(f"{path} must hold a list under `tools:`, with entries such as `- function: FILE.py:FN`")
     tools = []
     for number, entry in enumerate(entries, 1):
         try:
-            tools.append(_tool(_filled(entry), path.resolve().parent))
+            tools.append(_build_tool(_expand_env(entry), path.resolve().parent))
         except Exception as error:
-            why = re.sub(r"^TypeError: \S+ got an unexpected keyword argument", "there is no setting", describe(error))
-            kind = type(error) if isinstance(error, RollyardError) else InputError
-            raise kind(f"{path}, tool {number}: {why}") from error
+            reason = re.sub(
+                r"^TypeError: \S+ got an unexpected keyword argument", "there is no setting", describe(error)
+            )
+            error_type = type(error) if isinstance(error, RollyardError) else InputError
+            raise error_type(f"{path}, tool {number}: {reason}") from error
     return tools
 
 
-def _filled(value: Any) -> Any:
-    """With each `${env:NAME}` or `${oc.env:NAME,default}` replaced."""
+def _expand_env(value: Any) -> Any:
+    """Replace each `${env:NAME}` or `${oc.env:NAME,default}` in a YAML value."""
 
-    def variable(found: re.Match[str]) -> str:
-        if found[1] not in os.environ and found[2] is None:
-            raise InputError(f"the environment variable {found[1]} is not set")
-        return os.environ.get(found[1], (found[2] or "").strip("'\""))
+    def look_up(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        if name not in os.environ and default is None:
+            raise InputError(f"the environment variable {name} is not set")
+        return os.environ.get(name, (default or "").strip("'\""))
 
     if isinstance(value, dict):
-        return {key: _filled(item) for key, item in value.items()}
+        return {key: _expand_env(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_filled, value))
-    return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
+        return list(map(_expand_env, value))
+    return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
 
 
-def _tool(entry: Any, folder: Path) -> Tool:
+def _build_tool(entry: Any, folder: Path) -> Tool:
     kinds = [kind for kind in _KINDS if isinstance(entry, dict) and kind in entry]
     if len(kinds) != 1:
         raise InputError(f"it must have exactly one of the keys {', '.join(_KINDS)}")
     settings = {str(key).replace("-", "_"): value for key, value in entry.items()}
-    kind, what = kinds[0], settings.pop(kinds[0])
-    if not (isinstance(what, str) or (kind, type(what)) in (("code", type(None)), ("mcp", list))):
-        raise InputError(f"its `{kind}` must be a string, with any settings beside it, not {what!r}")
+    kind, target = kinds[0], settings.pop(kinds[0])
+    if not (isinstance(target, str) or (kind, type(target)) in (("code", type(None)), ("mcp", list))):
+        raise InputError(f"its `{kind}` must be a string, with any settings beside it, not {target!r}")
     if kind == "function":
-        return Function(load_function(str(folder / os.path.expanduser(what))), **settings)
+        return Function(load_function(str(folder / os.path.expanduser(target))), **settings)
     if kind == "code":
-        return Code(what or "python", **settings)
+        return Code(target or "python", **settings)
     if kind == "search":
-        return Search(what if is_url(what) else folder / os.path.expanduser(what), **settings)
+        return Search(target if is_url(target) else folder / os.path.expanduser(target), **settings)
     if kind == "mcp":
-        return Mcp(what, **(settings | {"cwd": folder / settings.get("cwd", "")}))
-    return _verl_tool(what, settings, folder)
-
-
-def _verl_tool(class_name: str, settings: dict[str, Any], folder: Path) -> Tool:
-    config, schema = settings.get("config") or {}, settings.get("tool_schema")
-    limits = {key: settings[key] for key in _LIMITS if key in settings}
-    if config.get("type", "native") != "native":
-        raise InputError(f"its type is {config['type']!r}, and only `native` is known; for MCP, write `- mcp: URL`")
-    if tool := verl.built_in(class_name, config, schema, limits):
-        return tool
-    sys.path += [place for place in (str(folder), os.getcwd()) if place not in sys.path]
-    importlib.invalidate_caches()
-    with verl_stand_in.importable():
-        module, _, name = class_name.rpartition(".")
-        if ":" in class_name:
-            cls = load_function(str(folder / class_name))
-        else:
-            cls = getattr(importlib.import_module(module), name)
-        instance = verl.build(cls, config, schema)
-    return verl.VerlTool(instance, settings.get("lifecycle", config.get("lifecycle")), **limits)
+        return Mcp(target, **(settings | {"cwd": folder / settings.get("cwd", "")}))
+    return verl.build_tool(target, settings, folder)

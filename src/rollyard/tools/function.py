@@ -1,4 +1,4 @@
-"""A typed Python function as a tool."""
+"""This module makes a tool of a typed Python function, with a schema from its signature and docstring."""
 
 import functools
 import inspect
@@ -13,11 +13,11 @@ from rollyard.process.usercode import in_thread
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult
 from rollyard.types import ToolCall
 
-ASYNC_CONCURRENCY, THREADS = 4096, 256
+ASYNC_CONCURRENCY, THREAD_CONCURRENCY = 4096, 256
 
 
 class Function(Tool):
-    """The schema comes from its signature and docstring. A parameter named `episode` gets that, and is not shown."""
+    """This tool calls a function. A parameter named `episode` gets the episode, and the model does not see it."""
 
     def __init__(
         self, function: Callable[..., Any], *, name: str | None = None, description: str | None = None, **limits: Any
@@ -35,51 +35,50 @@ class Function(Tool):
         self._function, self._is_async = function, inspect.iscoroutinefunction(body)
         doc = docstring_parser.parse(inspect.getdoc(inner) or "")
         try:
-            parameters = _shown_parameters(function)
+            parameters = _unbound_parameters(function)
             self._wants_episode = parameters.pop("episode", None) is not None
-            # Fields go by aliases, so that a parameter may have any name, such as `schema` or `_x`.
+            # The fields are numbered and have aliases, as pydantic refuses names such as `schema` or `_x`.
             self._names = {f"p{index}": key for index, key in enumerate(parameters)}
-            fields: dict[str, Any] = {
-                field: (
-                    typing.Annotated[_hint(body, parameters[key]), pydantic.Field(alias=key)],
-                    ... if parameters[key].default is inspect.Parameter.empty else parameters[key].default,
-                )
-                for field, key in self._names.items()
-            }
-            self._model = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
-            schema = _tidied(self._model.model_json_schema())
+            fields: dict[str, Any] = {}
+            for field, parameter in zip(self._names, parameters.values(), strict=True):
+                hint = typing.Annotated[_type_hint(body, parameter), pydantic.Field(alias=parameter.name)]  # type: ignore[valid-type]
+                fields[field] = hint, ... if parameter.default is parameter.empty else parameter.default
+            self._validator = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+            schema = _simplify_schema(self._validator.model_json_schema())
         except Exception as error:
             raise InputError(f"no schema can be made of the tool {name}: {describe(error)}") from error
-        for told in doc.params:
-            if told.arg_name in parameters and told.description:
-                schema["properties"][told.arg_name].setdefault("description", told.description)
+        for documented in doc.params:
+            if documented.arg_name in parameters and documented.description:
+                schema["properties"][documented.arg_name].setdefault("description", documented.description)
         schema.pop("additionalProperties")
         description = description or (doc.description or "").strip()
-        defaults = {"concurrency": ASYNC_CONCURRENCY if self._is_async else THREADS}
+        defaults = {"concurrency": ASYNC_CONCURRENCY if self._is_async else THREAD_CONCURRENCY}
         super().__init__([{"name": name, "description": description, "parameters": schema}], **(defaults | limits))
 
     async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
         try:
-            checked = self._model.model_validate(call.arguments)
+            arguments = self._validator.model_validate(call.arguments)
         except sys.modules["pydantic"].ValidationError as error:
-            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
-            raise ToolError(f"its arguments are wrong ({'; '.join(faults)})") from None
-        keywords = {self._names[field]: getattr(checked, field) for field in checked.model_fields_set}
-        work = functools.partial(self._function, **keywords, **({"episode": episode} if self._wants_episode else {}))
-        value = work() if self._is_async else await in_thread(work)
-        return as_result(await value if inspect.isawaitable(value) else value)
+            problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:5])
+            raise ToolError(f"its arguments are wrong ({'; '.join(problems)})") from None
+        keywords = {self._names[field]: getattr(arguments, field) for field in arguments.model_fields_set}
+        if self._wants_episode:
+            keywords["episode"] = episode
+        invoke = functools.partial(self._function, **keywords)
+        value = invoke() if self._is_async else await in_thread(invoke)
+        return _to_result(await value if inspect.isawaitable(value) else value)
 
 
-def _shown_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """What a partial has bound is not the model's to change."""
+def _unbound_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Return the parameters that a caller can name, without those that a `functools.partial` has bound."""
     bound, parameters = getattr(function, "keywords", {}), inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters):
         raise TypeError("it has a parameter that cannot be given by name")
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound}
 
 
-def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """Each is resolved alone, as those of `episode` and of the result may be imported only for type checkers."""
+def _type_hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Resolve one annotation alone, as those of `episode` and the result may be imported only for type checkers."""
     if parameter.annotation is parameter.empty:
         return Any
     holder = type("Holder", (), {"__annotations__": {"x": parameter.annotation}})
@@ -87,27 +86,32 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     return typing.get_type_hints(holder, names, names, include_extras=True)["x"]
 
 
-def _tidied(schema: Any, names: bool = False) -> Any:
-    """Without pydantic's titles, which only cost tokens. `names` says that the keys are the user's."""
+def _simplify_schema(schema: Any) -> Any:
+    """Drop pydantic's titles, which only cost tokens, and order the keys as transformers does."""
     if isinstance(schema, list):
-        return [_tidied(item) for item in schema]
+        return [_simplify_schema(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    keys = list(schema) if names else sorted(schema.keys() - {"title"}, key=lambda key: (key != "type", key))
-    kept = () if names else ("default", "const", "enum", "examples")
-    return {k: schema[k] if k in kept else _tidied(schema[k], not names and k in ("properties", "$defs")) for k in keys}
+    result = {key: schema[key] for key in sorted(schema.keys() - {"title"}, key=lambda key: (key != "type", key))}
+    for key, value in result.items():
+        if key in ("properties", "$defs") and isinstance(value, dict):  # these keys are the user's, and may be `title`
+            result[key] = {name: _simplify_schema(item) for name, item in value.items()}
+        elif key not in ("default", "const", "enum", "examples"):
+            result[key] = _simplify_schema(value)
+    return result
 
 
-def as_result(value: Any) -> ToolResult:
+def _to_result(value: Any) -> ToolResult:
     if isinstance(value, ToolResult):
         return value
-    items, pillow = value if isinstance(value, list | tuple) else [value], sys.modules.get("PIL.Image")
-    if images := [item for item in items if pillow and isinstance(item, pillow.Image)]:
-        return ToolResult("\n".join(_text(item) for item in items if not any(item is i for i in images)), images)
-    return ToolResult(_text(value))
+    items = value if isinstance(value, list | tuple) else [value]
+    pillow = sys.modules.get("PIL.Image")
+    if pillow and (images := [item for item in items if isinstance(item, pillow.Image)]):
+        return ToolResult("\n".join(_to_text(item) for item in items if not isinstance(item, pillow.Image)), images)
+    return ToolResult(_to_text(value))
 
 
-def _text(value: Any) -> str:
+def _to_text(value: Any) -> str:
     if hasattr(value, "model_dump_json"):
         return str(value.model_dump_json())
     if isinstance(value, dict | list | tuple):

@@ -1,4 +1,4 @@
-"""The tools of an MCP server, over stdio or HTTP, through the official SDK."""
+"""This module offers the tools of an MCP server, over stdio or HTTP, through the official SDK."""
 
 import asyncio
 import base64
@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollyard.errors import InputError, ServiceError, SetupError, describe, require
-from rollyard.process.http_client import is_url, shown
+from rollyard.process.http_client import is_url, redact_url
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, full_schema
 from rollyard.types import ToolCall
 
-START_S = 60.0
+START_TIMEOUT_S = 60.0
 _INVALID_PARAMS, _CONNECTION_CLOSED = -32602, -32000
 
 
 class Mcp(Tool):
-    """`server` is a URL, or the command that starts one. All episodes share it; if it is lost, it is started again."""
+    """This tool calls a server given as a URL or command. Episodes share one connection, which reopens if it drops."""
 
     def __init__(
         self,
@@ -33,28 +33,30 @@ class Mcp(Tool):
     ) -> None:
         super().__init__([], **({"concurrency": 64} | limits))
         self._url = str(server) if is_url(server) else None
-        self._command = shlex.split(server) if isinstance(server, str) else [str(word) for word in server]
+        self._command = shlex.split(server) if isinstance(server, str) else [str(arg) for arg in server]
         if not self._command:
             raise InputError("an MCP server needs a URL or a command")
-        self._name = shown(self._url) if self._url else " ".join(self._command[:2])
-        self._only, self._cwd = [only] if isinstance(only, str) else only, cwd
-        self._env, self._headers = ({key: str(value) for key, value in (m or {}).items()} for m in (env, headers))
-        self._keeper: asyncio.Task[None] | None = None
+        self._name = redact_url(self._url) if self._url else " ".join(self._command[:2])
+        self._only = [only] if isinstance(only, str) else only
+        self._cwd = cwd
+        self._env = {key: str(value) for key, value in (env or {}).items()}
+        self._headers = {key: str(value) for key, value in (headers or {}).items()}
+        self._task: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         self._sdk = require("mcp", "An MCP server", "mcp")
-        listed: list[Any] = []
         try:
-            async with asyncio.timeout(START_S):
-                client, cursor = await self._connected(), None
-                while cursor is not False:
-                    page = await client.list_tools(cursor=cursor)
-                    listed, cursor = listed + page.tools, page.next_cursor or False
+            async with asyncio.timeout(START_TIMEOUT_S):
+                client = await self._get_client()
+                pages = [await client.list_tools(cursor=None)]
+                while pages[-1].next_cursor:
+                    pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
         except Exception as error:
-            raise SetupError(f"the MCP server {self._name} cannot be used: {_cause(error)}") from error
+            raise SetupError(f"the MCP server {self._name} cannot be used: {_root_cause(error)}") from error
+        listed = [tool for page in pages for tool in page.tools]
         if unknown := set(self._only or ()) - {tool.name for tool in listed}:
-            has = ", ".join(tool.name for tool in listed)
-            raise InputError(f"the MCP server {self._name} has no tool {min(unknown)!r}; it has {has}")
+            available = ", ".join(tool.name for tool in listed)
+            raise InputError(f"the MCP server {self._name} has no tool {min(unknown)!r}; it has {available}")
         self.schemas = [
             full_schema({"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema})
             for tool in listed
@@ -62,17 +64,18 @@ class Mcp(Tool):
         ]
 
     async def call(self, call: ToolCall, episode: Episode) -> ToolResult:
-        leave = None
+        stop = None
         try:
-            client, leave = await self._connected(), self._leave
+            client = await self._get_client()
+            stop = self._stop  # of this connection, which another call may replace meanwhile
             result = await client.call_tool(call.name, call.arguments)
         except Exception as error:
             code = getattr(error, "code", None)
             if code == _INVALID_PARAMS:
                 raise ToolError(str(error)) from error
-            if leave and code in (None, _CONNECTION_CLOSED):
-                leave.set()
-            raise ServiceError(f"the MCP server {self._name}: {_cause(error)}") from error
+            if stop and code in (None, _CONNECTION_CLOSED):
+                stop.set()
+            raise ServiceError(f"the MCP server {self._name}: {_root_cause(error)}") from error
         blocks = [getattr(block, "resource", block) for block in result.content]
         images = [base64.b64decode(block.data) for block in blocks if getattr(block, "type", "") == "image"]
         texts = [getattr(block, "text", None) or getattr(block, "uri", None) for block in blocks]
@@ -84,22 +87,26 @@ class Mcp(Tool):
         return ToolResult(text, images)
 
     async def close(self) -> None:
-        if keeper := self._keeper:
-            self._keeper = None
-            self._leave.set() if self._ready.done() else keeper.cancel()
-            await asyncio.wait([keeper])
+        if task := self._task:
+            self._task = None
+            if self._ready.done():
+                self._stop.set()
+            else:
+                task.cancel()
+            await asyncio.wait([task])
 
-    async def _connected(self) -> Any:
-        if self._keeper is None or self._leave.is_set():
+    async def _get_client(self) -> Any:
+        if self._task is None or self._stop.is_set():
             self._ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-            self._leave: asyncio.Event = asyncio.Event()
-            self._keeper = asyncio.create_task(self._keep(self._keeper, self._ready, self._leave))
+            self._stop: asyncio.Event = asyncio.Event()
+            self._task = asyncio.create_task(self._hold(self._task, self._ready, self._stop))
         return await asyncio.shield(self._ready)
 
-    async def _keep(self, earlier: asyncio.Task[None] | None, ready: asyncio.Future[Any], leave: asyncio.Event) -> None:
-        """The SDK's connection must be left by the task that entered it."""
+    async def _hold(self, previous: asyncio.Task[None] | None, ready: asyncio.Future[Any], stop: asyncio.Event) -> None:
+        """Hold a connection until `stop` is set. The SDK requires that the task which opened it also closes it."""
         try:
-            await asyncio.wait([earlier]) if earlier else None
+            if previous:
+                await asyncio.wait([previous])
             async with contextlib.AsyncExitStack() as stack:
                 if self._url:
                     httpx = require("httpx2", "An MCP server", "mcp")
@@ -108,19 +115,19 @@ class Mcp(Tool):
                     connect = require("mcp.client.streamable_http", "An MCP server", "mcp").streamable_http_client
                     server = connect(self._url, http_client=await stack.enter_async_context(http))
                 else:
-                    program, *words = self._command
-                    server = self._sdk.StdioServerParameters(command=program, args=words, env=self._env, cwd=self._cwd)
+                    program, *args = self._command
+                    server = self._sdk.StdioServerParameters(command=program, args=args, env=self._env, cwd=self._cwd)
                 ready.set_result(await stack.enter_async_context(self._sdk.Client(server)))
-                await leave.wait()
+                await stop.wait()
         except Exception as error:
             if not ready.done():
                 ready.set_exception(error)
         finally:
-            leave.set()
+            stop.set()
             ready.cancel()
 
 
-def _cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return describe(error)

@@ -15,9 +15,15 @@ pytestmark = pytest.mark.timeout(1200)
 TOKENS, ROWS = 16, 20
 
 
-def processes(word):
+def processes(pattern):
     found = psutil.process_iter(["cmdline", "status"])
-    return [p for p in found if word in " ".join(p.info["cmdline"] or ()) and p.info["status"] != "zombie"]
+    return [p for p in found if pattern in " ".join(p.info["cmdline"] or ()) and p.info["status"] != "zombie"]
+
+
+def kill_one(pattern):
+    """Kill a process of this test's own Ray cluster."""
+    descendants = psutil.Process().children(recursive=True)
+    next(process for process in processes(pattern) if process in descendants).kill()
 
 
 def two_nodes():
@@ -27,7 +33,7 @@ def two_nodes():
     return cluster, cluster.add_node(num_cpus=2)
 
 
-def survive(folder):
+def survive_faults(folder):
     import ray
 
     from rollyard import Sampling, Yard
@@ -41,15 +47,15 @@ def survive(folder):
             episode.append_tokens([30])
 
     def kill_the_node():
-        theirs = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
-        assert {*theirs} & {*processes("serve.embedded")} and {*theirs} & {*processes("RollyardWorker")}
+        on_node = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
+        assert {*on_node} & {*processes("serve.embedded")} and {*on_node} & {*processes("RollyardWorker")}
         cluster.remove_node(node, allow_graceful=False)
         wait_until(lambda: len(processes("serve.embedded")) == 1, 60)
 
     cluster, node = two_nodes()
     faults = {
-        0: lambda: processes("serve.embedded")[0].kill(),
-        2: lambda: processes("RollyardWorker")[0].kill(),
+        0: lambda: kill_one("serve.embedded"),
+        2: lambda: kill_one("RollyardWorker"),
         4: kill_the_node,
         6: lambda: cluster.add_node(num_cpus=2),
     }
@@ -82,11 +88,12 @@ def survive(folder):
     assert {"broken", "saved"} <= set(outcomes), "the faults must have met running samples"
 
 
-def hand_over(folder):
+def share_batch_and_fail_launch(folder):
     import ray
 
     from rollyard import Sampling, SetupError, Yard
     from rollyard.cluster import supervisor
+    from trainable import wait_until
 
     cluster, _ = two_nodes()
     with Yard(model=folder, ray=cluster.address, workers=1) as yard:
@@ -96,29 +103,28 @@ def hand_over(folder):
     def train(share):
         return share.to_tensors(), share.samples[0].segments[0].response_ids.flags.writeable
 
-    for rank, (tensors, copied) in enumerate(ray.get([train.remote(share) for share in batch.to_ray(2)])):
-        assert not copied and all(tensors[name].equal(t) for name, t in batch.share(rank, 2).to_tensors().items())
-    supervisor.ROOM_S = 1
+    for rank, (tensors, writeable) in enumerate(ray.get([train.remote(share) for share in batch.to_ray(2)])):
+        assert not writeable and all(tensors[name].equal(t) for name, t in batch.share(rank, 2).to_tensors().items())
+    supervisor.PLACEMENT_TIMEOUT_S = 1
     with pytest.raises(SetupError, match="still waits for 3 CPUs on 3 nodes"):
         Yard(model=folder, backend="vllm", tp=3, nodes=3, ray="auto")
     with pytest.raises(SetupError, match="No module named"):
         Yard(model=folder, backend="vllm", ray="auto")
-    time.sleep(1)
-    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+    wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})
 
 
-def run(*words):
-    done = run_isolated(__file__, *words, capture_output=True)
-    print(done.stdout[-3000:])
-    assert done.returncode == 0, done.stderr[-8000:]
+def run(*args):
+    result = run_isolated(__file__, *args, capture_output=True)
+    print(result.stdout[-3000:])
+    assert result.returncode == 0, result.stderr[-8000:]
 
 
 def test_killing_a_replica_a_worker_and_a_node_loses_no_sample_and_no_version():
-    run("survive", servers.download())
+    run("survive_faults", servers.download())
 
 
 def test_shares_go_through_the_object_store_and_a_failed_launch_holds_nothing(model):
-    run("hand_over", model)
+    run("share_batch_and_fail_launch", model)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""The local sandbox, on real bubblewrap."""
+"""The local sandbox on real bubblewrap, with the code tool and the code reward that use it."""
 
 import asyncio
 import json
-import os
 import socket
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -14,33 +14,37 @@ import families
 from rollyard import InputError, SetupError, rewards
 from rollyard.sandbox import Program, make_sandbox
 from rollyard.tools import Code
+from trainable import until
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
 
-def marked(mark):
-    """Processes anywhere that have given themselves this name."""
+def processes_named(name):
+    """Find the live processes, in any namespace, that have given themselves this name."""
     found = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         try:
-            found += [path] * (f"({mark}) " in (stat := path.read_text()) and f"({mark}) Z" not in stat)
+            stat = path.read_text()
         except OSError:
             continue
+        if f"({name}) " in stat and f"({name}) Z" not in stat:
+            found.append(path)
     return found
 
 
-def naming(mark):
-    return f"import ctypes, os, time\nctypes.CDLL(None).prctl(15, b'{mark}', 0, 0, 0)\n"
+def set_process_name(name):
+    return f"import ctypes, os, time\nctypes.CDLL(None).prctl(15, b'{name}', 0, 0, 0)\n"
 
 
 @pytest.fixture
-def mark():
+def process_name():
+    """Gives a unique process name, and fails the test if a process of that name is left."""
     yield (name := uuid.uuid4().hex[:12])
-    assert not marked(name)
+    assert not processes_named(name)
 
 
-async def run(code, kind="local", **limits):
-    return await make_sandbox(kind).run(Program(code, **limits))
+async def run(code, kind="local", seconds=50, **limits):
+    return await make_sandbox(kind).run(Program(code, seconds=seconds, **limits))
 
 
 @pytest.mark.parametrize("kind", ["local", "none"])
@@ -50,8 +54,9 @@ async def test_code_gets_its_input_its_packages_and_a_folder_of_its_own(kind, mo
         "import numpy, os, sys\nprint(numpy.sum([1, 2]), len(input()), os.path.exists('f'), 'A_SECRET' in os.environ)"
     )
     for _ in range(2):
-        done = await run(code + "\nopen('f', 'w')\nsys.exit('bye')", kind, stdin="é" * 200_000)
-        assert (done.stdout, done.stderr, done.status, done.stopped) == ("3 200000 False False\n", "bye\n", 1, None)
+        result = await run(code + "\nopen('f', 'w')\nsys.exit('bye')", kind, stdin="é" * 200_000)
+        assert (result.stdout, result.stderr) == ("3 200000 False False\n", "bye\n")
+        assert (result.status, result.stopped) == (1, None)
     assert (await run("echo $((2 + 3)) | cat", kind, language="bash")).stdout == "5\n"
 
 
@@ -69,19 +74,21 @@ async def test_code_gets_its_input_its_packages_and_a_folder_of_its_own(kind, mo
         ("for _ in range(10**6): os.write(2, b'x' * 1000)", "output"),
     ],
 )
-async def test_code_that_runs_away_is_stopped_and_leaves_nothing(code, limit, mark):
+async def test_code_that_runs_away_is_stopped_and_leaves_nothing(code, limit, process_name):
     memory_mb = 1024 if limit == "processes" else 128  # 16 interpreters can fill the smaller first
-    done = await run(naming(mark) + code, seconds=1 if limit == "time" else 30, memory_mb=memory_mb, processes=16)
+    result = await run(
+        set_process_name(process_name) + code, seconds=1 if limit == "time" else 30, memory_mb=memory_mb, processes=16
+    )
     # For any user but root, the kernel may refuse a fork before it is noticed.
-    assert done.stopped == limit or (limit == "processes" and "BlockingIOError" in done.stderr)
-    assert len(done.stdout) + len(done.stderr) <= 1 << 16
+    assert result.stopped == limit or (limit == "processes" and "BlockingIOError" in result.stderr)
+    assert len(result.stdout) + len(result.stderr) <= 1 << 16
 
 
 async def test_one_huge_allocation_and_huge_files_are_refused():
     assert "MemoryError" in (await run("bytearray(10**9)", memory_mb=128)).stderr
     for folder in ("/tmp", "/dev/shm"):
-        done = await run(f"for i in range(200): open(f'{folder}/{{i}}', 'wb').write(bytes(10**6))", memory_mb=128)
-        assert "No space left" in done.stderr
+        result = await run(f"for i in range(200): open(f'{folder}/{{i}}', 'wb').write(bytes(10**6))", memory_mb=128)
+        assert "No space left" in result.stderr
 
 
 async def test_no_file_of_the_host_and_no_server_on_its_loopback_can_be_reached(tmp_path):
@@ -94,36 +101,43 @@ async def test_no_file_of_the_host_and_no_server_on_its_loopback_can_be_reached(
         assert [(await run(attempts[index], "none")).status for index in (0, 3)] == [0, 0]
 
 
-async def test_a_process_left_in_the_background_ends_with_the_program_or_a_cancellation(mark):
-    done = await run(naming(mark) + "if not os.fork():\n    os.setsid()\n    time.sleep(60)\nprint('left')", seconds=50)
-    assert (done.stdout, done.stopped, marked(mark)) == ("left\n", None, [])
-    task = asyncio.create_task(run(naming(mark) + "os.fork()\ntime.sleep(60)", seconds=50))
-    while len(marked(mark)) < 2:
-        await asyncio.sleep(0.02)
+async def test_a_process_left_in_the_background_ends_with_the_program_or_a_cancellation(process_name):
+    result = await run(
+        set_process_name(process_name) + "if not os.fork():\n    os.setsid()\n    time.sleep(60)\nprint('left')"
+    )
+    assert (result.stdout, result.stopped, processes_named(process_name)) == ("left\n", None, [])
+    task = asyncio.create_task(run(set_process_name(process_name) + "os.fork()\ntime.sleep(60)"))
+    await until(lambda: len(processes_named(process_name)) == 2)
     task.cancel()
-    await asyncio.wait([task])
+    await asyncio.wait([task], timeout=30)  # less than the program's own limit
+    assert task.cancelled() and not processes_named(process_name)
 
 
 @pytest.mark.parametrize("kind", ["local", "none"])
-async def test_code_does_not_outlive_a_killed_run(mark, kind):
-    program = f"Program({naming(mark) + 'time.sleep(60)'!r}, seconds=50)"
+async def test_code_does_not_outlive_a_killed_run(process_name, kind):
+    program = f"Program({set_process_name(process_name) + 'time.sleep(60)'!r}, seconds=50)"
     script = f"from rollyard.sandbox import *; make_sandbox({kind!r}).run_blocking({program})"
-    with subprocess.Popen([os.sys.executable, "-c", script]) as process:
-        while not marked(mark):
-            await asyncio.sleep(0.02)
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        await until(lambda: processes_named(process_name), 60)
         process.kill()
-    async with asyncio.timeout(20):
-        while marked(mark):
-            await asyncio.sleep(0.02)
+    await until(lambda: not processes_named(process_name), 20)
 
 
 def test_the_model_is_told_what_its_code_did(act):
-    programs = ["```python\nprint(6 * 7)\n```", "1 / 0", "while True: pass", "x = 1", "while True: print(1)", ""]
-    turn = families.hermes([("code_interpreter", {"code": code}) for code in programs])
-    (sample,) = act([turn, "ok"], tools=[Code(seconds=2, output_bytes=500)])
+    programs = ["```python\nprint(6 * 7)\n```", "1 / 0", "x = 1", "while True: print(1)", ""]
+    calls = [("code_interpreter", {"code": code}) for code in programs] + [("short", {"code": "while True: pass"})]
+    tools = [Code(seconds=50, output_bytes=500), Code(seconds=1, name="short")]
+    (sample,) = act([families.hermes(calls), "ok"], tools=tools)
     results = [use.result for use in sample.tool_calls]
-    wanted = ["42\n", "ZeroDivisionError", "limit on time", "printed nothing", "limit on output", "needs the argument"]
-    assert all(part in result for part, result in zip(wanted, results, strict=True)), results
+    expected = [
+        "42\n",
+        "ZeroDivisionError",
+        "printed nothing",
+        "limit on output",
+        "needs the argument",
+        "limit on time",
+    ]
+    assert all(part in result for part, result in zip(expected, results, strict=True)), results
     assert (sample.error, sample.finish_reason) == (None, "tool_output")
 
 

@@ -1,62 +1,76 @@
-"""The commands for pools that no machine here can start."""
+"""The commands and checks for GPU pools, which these tests do not start."""
 
 import json
 
 import pytest
 
 from rollyard import AsyncYard, InputError, SetupError
-from rollyard.cluster.commands import Spot, command
+from rollyard.cluster.commands import Command, NodeInfo, build_command
 from rollyard.cluster.launch import Launch
 from rollyard.cluster.launcher import LocalLauncher
+from trainable import wait_until
 
-SPOTS = [Spot(f"10.0.0.{node}", 8000 + node, (7000 + node, 6000 + node), "python", True) for node in range(2)]
+NODES = [
+    NodeInfo(host=f"10.0.0.{rank}", port=8000 + rank, dist_port=7000 + rank, kv_port=6000 + rank, python="python")
+    for rank in range(2)
+]
 
 
-def line(launch, role="both", nodes=1, node=0):
-    return " ".join(command(launch, role, SPOTS[:nodes], node).words)
+def command(launch, role="both", nodes=1, rank=0):
+    return build_command(launch, role, NODES[:nodes], rank, has_gpus=True)
+
+
+def command_line(launch, role="both", nodes=1, rank=0):
+    return " ".join(command(launch, role, nodes, rank).argv)
 
 
 def test_the_flags_that_rl_needs_are_set_and_the_users_win():
     options = {"enable_sleep_mode": False, "max_model_len": 9, "weight_transfer_config": None, "seeds": True}
     vllm = Launch(model="m", backend="vllm", replicas=1, tp=2, options=options | {"python": "/other", "api_key": "k"})
-    assert line(vllm) == (
+    assert command_line(vllm) == (
         "/other -m vllm.entrypoints.cli.main serve m --host 10.0.0.0 --port 8000 --tensor-parallel-size 2 "
         "--logprobs-mode processed_logprobs --enable-scale-out --enable-prompt-tokens-details "
         "--disable-uvicorn-access-log --no-enable-sleep-mode --stream-interval 16 --max-model-len 9"
     )
-    assert command(vllm, "both", SPOTS[:1], 0).env == {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": "k"}
-    assert line(Launch(model="m", backend="sglang", replicas=1, options={"admin_key": "a", "x": False})).endswith(
+    assert command(vllm).env == {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": "k"}
+    assert command_line(
+        Launch(model="m", backend="sglang", replicas=1, options={"admin_key": "a", "x": False})
+    ).endswith(
         "--incremental-streaming-output --enable-metrics --log-level-http warning "
         "--admin-api-key a --stream-interval 16"
     )
 
 
-def test_the_nodes_of_a_replica_meet_at_its_first():
+def test_the_nodes_of_a_replica_rendezvous_at_its_first():
     vllm, sglang = (Launch(model="m", backend=name, replicas=1, tp=16, ray="auto") for name in ("vllm", "sglang"))
-    assert "--nnodes 2 --node-rank 1 --master-addr 10.0.0.0 --master-port 7000 --headless" in line(
-        vllm, nodes=2, node=1
-    )
-    assert "--headless" not in line(vllm, nodes=2)
-    assert "--nnodes 2 --node-rank 1 --dist-init-addr 10.0.0.0:7000" in line(sglang, nodes=2, node=1)
+    second_node = command_line(vllm, nodes=2, rank=1)
+    assert "--nnodes 2 --node-rank 1 --master-addr 10.0.0.0 --master-port 7000 --headless" in second_node
+    assert "--headless" not in command_line(vllm, nodes=2)
+    assert "--nnodes 2 --node-rank 1 --dist-init-addr 10.0.0.0:7000" in command_line(sglang, nodes=2, rank=1)
 
 
 def test_prefill_and_decode_replicas_get_their_roles():
     vllm, sglang = (Launch(model="m", backend=name, replicas=2, prefill=1) for name in ("vllm", "sglang"))
     assert vllm.roles == ["decode", "decode", "prefill"]
-    made = command(vllm, "prefill", SPOTS[:1], 0)
-    assert json.loads(made.words[-3]) == {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
-    assert made.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] == "6000"
-    assert line(sglang, "prefill").endswith(
+    prefill = command(vllm, "prefill")
+    assert json.loads(prefill.argv[-3]) == {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+    assert prefill.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] == "6000"
+    assert command_line(sglang, "prefill").endswith(
         "--disaggregation-mode prefill --disaggregation-bootstrap-port 6000 --stream-interval 16"
     )
-    assert line(sglang, "decode").endswith("--disaggregation-mode decode --stream-interval 16")
+    assert command_line(sglang, "decode").endswith("--disaggregation-mode decode --stream-interval 16")
 
 
 def test_each_replica_gets_gpus_of_its_own(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,GPU-a,2,1,0")
     launch = Launch(model="m", backend="vllm", replicas=2, tp=2, options={"pipeline_parallel_size": 2})
-    given = [LocalLauncher(launch).claim(number, print).keepers[0]._env["CUDA_VISIBLE_DEVICES"] for number in range(2)]
-    assert given == ["7,6,5,4", "GPU-a,2,1,0"]
+    for index, devices in enumerate(["7,6,5,4", "GPU-a,2,1,0"]):
+        (process,) = LocalLauncher(launch).place(index, print).processes
+        process.start(Command(["printenv", "CUDA_VISIBLE_DEVICES"]))
+        wait_until(process.exit_reason)
+        printed = process.last_log_line()
+        process.close()
+        assert printed == devices
     with pytest.raises(SetupError, match="need 9 GPUs, and this machine shows 8"):
         LocalLauncher(Launch(model="m", backend="vllm", replicas=3, tp=3))
 

@@ -1,4 +1,4 @@
-"""What a tool written for verl imports from it, for a machine that does not have verl."""
+"""These stubs replace what a tool imports from verl, so that it can run on a machine without verl."""
 
 import contextlib
 import importlib.util
@@ -8,29 +8,16 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, Self
 
-_MODULES = (
-    "verl",
-    "verl.tools",
-    "verl.tools.base_tool",
-    "verl.tools.schemas",
-    "verl.utils",
-    "verl.utils.rollout_trace",
-)
+_PACKAGES = ("verl", "verl.tools", "verl.utils")
+_MODULES = ("verl.tools.base_tool", "verl.tools.schemas", "verl.utils.rollout_trace")
 
 
 class _Model(dict[str, Any]):
-    """As much of a pydantic model as tools use: fields by name, at any depth."""
+    """This class imitates as much of a pydantic model as tools use: fields as attributes, at any depth."""
 
-    def __init__(self, **fields: Any) -> None:
-        super().__init__({key: self._nested(value) for key, value in fields.items()})
-
-    @staticmethod
-    def _nested(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        model = _Model()
-        model.update({key: _Model._nested(item) for key, item in value.items()})
-        return model
+    def __init__(self, mapping: Any = (), /, **fields: Any) -> None:
+        for key, value in dict(mapping, **fields).items():
+            self[key] = _Model(value) if isinstance(value, dict) else value
 
     def __getattr__(self, name: str) -> Any:
         if name in self or name in ("text", "image", "video", "description", "enum"):
@@ -58,8 +45,8 @@ def rollout_trace_op(function: Any) -> Any:
 
 class BaseTool:
     def __init__(self, config: dict[str, Any], tool_schema: Any) -> None:
-        self.config, self.tool_schema = config, tool_schema
-        self.tool_schema = self.tool_schema or self.get_openai_tool_schema()
+        self.config, self.tool_schema = config, tool_schema  # an override of the method below may read both
+        self.tool_schema = tool_schema or self.get_openai_tool_schema()
         if self.tool_schema is None:
             raise ValueError("it needs a tool_schema")
         self.name = self.tool_schema.function.name
@@ -81,9 +68,9 @@ class BaseTool:
 
 
 @contextlib.contextmanager
-def importable() -> Iterator[None]:
-    """Only while a tool's module is imported, so that nothing else takes verl to be installed."""
-    names = () if "verl" in sys.modules or importlib.util.find_spec("verl") else _MODULES
+def installed() -> Iterator[None]:
+    """Install the stubs as verl's modules if it is missing. They are removed again, so that no other code sees them."""
+    names = () if "verl" in sys.modules or importlib.util.find_spec("verl") else _PACKAGES + _MODULES
     for name in names:
         module = sys.modules[name] = types.ModuleType(name)
         vars(module).update({key: value for key, value in globals().items() if not key.startswith("_")}, __path__=[])
