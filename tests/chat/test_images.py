@@ -12,7 +12,7 @@ from PIL import Image
 import families
 import tiny_vision
 from rollyard import Sampling, Yard
-from rollyard.chat.chat import Chat, lazy_chat
+from rollyard.chat.chat import Chat, LazyChat
 from rollyard.chat.images import from_png, to_png
 from rollyard.store.output import read_records, write_output
 from rollyard.store.records import flatten
@@ -169,7 +169,7 @@ def test_a_server_that_cannot_take_images_refuses_them(fake, vision_model):
 
 def test_a_lazy_chat_is_small_when_pickled_and_still_expands_images(vision_model):
     chat, png = Chat(str(vision_model)), to_png(picture(1))
-    pickled = pickle.dumps(lazy_chat(chat))
+    pickled = pickle.dumps(LazyChat(chat))
     copy = pickle.loads(pickled)
     assert len(pickled) < 1000 and copy.pad_token_id == chat.pad_token_id
     assert copy.vision.tokens(png).tolist() == chat.vision.tokens(png).tolist()

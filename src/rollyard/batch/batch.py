@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rollyard.batch.metrics import batch_metrics
 from rollyard.batch.tensors import to_tensors, to_verl
-from rollyard.chat.chat import Chat, lazy_chat
+from rollyard.chat.chat import Chat, LazyChat
 from rollyard.errors import InputError, require
 from rollyard.process.limits import check_positive
 from rollyard.store import output
@@ -29,7 +29,7 @@ class Batch:
 
     groups: list[Group]
     seed: int
-    _chat: Chat | None = None
+    _chat: Chat | LazyChat | None = None
     _version: int = 0  # the pool's weight version when the batch was delivered
 
     @property
@@ -70,7 +70,7 @@ class Batch:
         ray = require("ray", "to_ray", "ray")
         if not ray.is_initialized():  # `ray.put` would start a cluster of its own
             raise InputError("to_ray needs a connection to Ray: call ray.init, or give the yard `ray=`")
-        whole = dataclasses.replace(self, _chat=lazy_chat(self._chat))
+        whole = dataclasses.replace(self, _chat=LazyChat(self._chat) if self._chat else None)
         return [ray.put(whole.share(index, shares)) for index in range(shares)]
 
     def to_arrow(self) -> pa.Table:

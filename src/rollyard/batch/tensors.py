@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat, LazyChat
 from rollyard.chat.vision import model_inputs
 from rollyard.errors import InputError, require
 from rollyard.types import Group, Sample, Segment
 
 _Rows = list[tuple[Sample, Segment]]
+_AnyChat = Chat | LazyChat
 
 
-def to_tensors(groups: list[Group], chat: Chat | None, packed: bool, pad_token_id: int | None) -> dict[str, Any]:
+def to_tensors(groups: list[Group], chat: _AnyChat | None, packed: bool, pad_token_id: int | None) -> dict[str, Any]:
     """Lay the segments out padded on the right, or packed into one row."""
     torch = require("torch", "to_tensors", "local")
     samples = [sample for group in groups for sample in group.samples]
@@ -47,7 +48,7 @@ def to_tensors(groups: list[Group], chat: Chat | None, packed: bool, pad_token_i
 
 
 def to_verl(
-    groups: list[Group], seed: int, chat: Chat | None, prompt_length: int | None, response_length: int | None
+    groups: list[Group], seed: int, chat: _AnyChat | None, prompt_length: int | None, response_length: int | None
 ) -> dict[str, Any]:
     """Lay the segments out as verl does: prompts padded on the left, and responses on the right."""
     torch = require("torch", "to_verl", "local")
@@ -108,7 +109,7 @@ def _token_arrays(rows: _Rows, starts: np.ndarray, shape: tuple[int, int], pad: 
     return {name: values.reshape(*shape, *values.shape[1:]) for name, values in flat.items()}
 
 
-def _fail_on_image_token(sample: Sample, chat: Chat) -> Sample:
+def _fail_on_image_token(sample: Sample, chat: _AnyChat) -> Sample:
     """Mark a sample as failed if a text-only segment has an image token, which breaks a forward pass with images."""
     texts = (ids for seg in sample.segments if not seg.images for ids in (seg.prompt_ids, seg.response_ids))
     return dataclasses.replace(sample, error="image token", reward=None) if chat.vision.has_stray(*texts) else sample

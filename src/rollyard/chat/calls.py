@@ -86,30 +86,28 @@ def _call_end(text: str, at: int, closer: str, opener: str) -> int:
     return following if closed < 0 else closed + len(closer)
 
 
+def _malformed(reason: str) -> ToolCall:
+    return ToolCall(name="", arguments={}, error=reason)
+
+
 def _make_call(name: Any, arguments: Any, id: Any = "") -> ToolCall:
     if not (isinstance(name, str) and re.fullmatch(_NAME, name.strip())):
-        return ToolCall("", {}, error="it does not name a tool")
+        return _malformed("it does not name a tool")
     if isinstance(arguments, str):  # OpenAI's form
         arguments = _read_json(arguments, 0)[0] if arguments.strip() else {}
     id = id if isinstance(id, str) and re.fullmatch(r"[A-Za-z0-9]{9}", id) else ""  # as Mistral's templates demand
-    error = _arguments_error(arguments)
-    return ToolCall(name.strip(), {} if error else arguments, id=id, error=error)
-
-
-def _arguments_error(arguments: Any) -> str | None:
-    if isinstance(arguments, ValueError):
-        return str(arguments)
+    error = None if isinstance(arguments, dict) else "its arguments must be a JSON object"
     try:
         json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, TypeError, RecursionError):
-        return "its arguments hold a value that JSON cannot"
-    return None if isinstance(arguments, dict) else "its arguments must be a JSON object"
+        error = str(arguments) if isinstance(arguments, ValueError) else "its arguments hold a value that JSON cannot"
+    return ToolCall(name=name.strip(), arguments={} if error else arguments, id=id, error=error)
 
 
 def _call_from_object(value: Any) -> ToolCall:
     if not isinstance(value, dict):
         reason = str(value) if isinstance(value, ValueError) else "it must be an object with a name and arguments"
-        return ToolCall("", {}, error=reason)
+        return _malformed(reason)
     inner = value["function"] if isinstance(value.get("function"), dict) else value
     return _make_call(inner.get("name"), inner.get("arguments", inner.get("parameters", {})), value.get("id"))
 
@@ -209,7 +207,7 @@ def _read_pythonic(parser: Parser, text: str, tagged: bool) -> list[ToolCall]:
             calls.append(_make_call(ast.unparse(node.func).removesuffix(".call"), arguments))
         return calls
     except (ValueError, TypeError, AttributeError, SyntaxError, RecursionError, MemoryError):
-        return [ToolCall("", {}, error="it must be JSON, or a call whose arguments are named literals")]
+        return [_malformed("it must be JSON, or a call whose arguments are named literals")]
 
 
 def _find_tag(parser: Parser, text: str, at: int) -> _Matches:
@@ -219,9 +217,10 @@ def _find_tag(parser: Parser, text: str, at: int) -> _Matches:
     if end >= 0:
         tag, begin = parser.tags[name], text.rfind(f"<{name}>", 0, end)
         if begin < 0:
-            yield end, end, ToolCall(tag.tool, {}, error=f"it has </{name}> without <{name}>")
+            yield end, end, ToolCall(name=tag.tool, arguments={}, error=f"it has </{name}> without <{name}>")
         else:
-            yield begin, end, ToolCall(tag.tool, {tag.parameter: text[begin + len(name) + 2 : end].strip()})
+            arguments = {tag.parameter: text[begin + len(f"<{name}>") : end].strip()}
+            yield begin, end, ToolCall(name=tag.tool, arguments=arguments)
 
 
 # The syntaxes of each format, in the order in which they are tried.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -114,18 +114,14 @@ class Chat:
 _load_chat = cache(Chat)
 
 
-class _LazyChat:
-    """A proxy that is cheap to pickle. It loads the real `Chat` when more than `pad_token_id` is asked of it."""
+class LazyChat:
+    """The part of a `Chat` that a batch needs for its tensors. It is cheap to pickle, and loads only for images."""
 
-    def __init__(self, chat: Chat) -> None:
-        self.pad_token_id = chat.pad_token_id
-        self._model, self._trust_remote_code = chat.name, chat.trust_remote_code
+    def __init__(self, chat: "Chat | LazyChat") -> None:
+        self.name: str = chat.name
+        self.trust_remote_code: bool = chat.trust_remote_code
+        self.pad_token_id: int = chat.pad_token_id
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # pickle looks these up before the fields exist
-            raise AttributeError(name)
-        return getattr(_load_chat(self._model, trust_remote_code=self._trust_remote_code), name)
-
-
-def lazy_chat(chat: Chat | None) -> Chat | None:
-    return cast(Chat, _LazyChat(chat)) if isinstance(chat, Chat) else chat
+    @property
+    def vision(self) -> Vision:
+        return _load_chat(self.name, trust_remote_code=self.trust_remote_code).vision

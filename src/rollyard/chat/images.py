@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from rollyard.errors import InputError, SetupError, describe, require
+from rollyard.errors import InputError, describe, require
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
@@ -28,7 +28,7 @@ def to_png(source: Any, folder: Path | None = None) -> bytes:
         flat = pillow.new("RGB", image.size, "white")
         flat.paste(image, mask=image)
         flat.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-    except (InputError, SetupError):
+    except InputError:
         raise
     except Exception as error:
         name = f"the image {str(source)[:80]}" if isinstance(source, str | Path) else "an image"

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.chat.messages import Content, as_parts, join_contents
-from rollyard.errors import InputError, SetupError, describe, require
+from rollyard.errors import InputError, describe, require
 from rollyard.types import Message, Schema, ToolCall
 
 _TURN, _RESULT, _THOUGHT = "rollyardturn", "rollyardresult", "rollyardthought"  # the sentinels
 _USER: Message = {"role": "user", "content": "?"}
-_CALL = ToolCall("rollyardtool", {}, "rollyard0")
+_CALL = ToolCall(name="rollyardtool", arguments={}, id="rollyard0")
 _SCHEMA = {
     "type": "function",
     "function": {"name": _CALL.name, "description": "?", "parameters": {"type": "object", "properties": {}}},
@@ -158,7 +158,8 @@ def _assistant(text: str) -> Message:
 
 def _assistant_calls(calls: Sequence[ToolCall]) -> Message:
     """Return a turn that makes these calls, with the sentinel as the last call's argument."""
-    marked = [ToolCall(c.name, {"x": _TURN if i == len(calls) else ""}, c.id) for i, c in enumerate(calls, 1)]
+    marked = [ToolCall(name=call.name, arguments={"x": ""}, id=call.id) for call in calls]
+    marked[-1].arguments["x"] = _TURN
     return _assistant("") | {"tool_calls": [call.to_dict() for call in marked]}
 
 
@@ -169,13 +170,10 @@ def _calls_as_text(message: Message) -> Message:
 
 
 def read_template(path: Path) -> str:
+    rendering = require("transformers.utils.chat_template_utils", "A chat template", "chat")
     try:
         template = path.read_text("utf-8-sig")
-        require("transformers.utils.chat_template_utils", "A chat template", "chat").render_jinja_template(
-            [], chat_template=template
-        )
-    except SetupError:
-        raise
+        rendering.render_jinja_template([], chat_template=template)
     except Exception as error:
         raise InputError(f"{path} is not a usable chat template: {describe(error)}") from error
     if "messages" not in template:

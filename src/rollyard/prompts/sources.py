@@ -128,11 +128,11 @@ def _read_named(name: str, layout: Layout) -> Iterator[Row]:
     try:
         for row in reader(path, layout) if path and reader else _read_hub(name, layout):
             count += 1
-            yield Row(row.value, name, row.line)
+            yield Row(row.value, source=name, line=row.line)
     except _ERRORS as error:
         if not count:
             raise InputError(f"{name}: {describe(error)}") from error
-        yield Row(Unusable(f"the input cannot be read from here on: {describe(error)}"), name)
+        yield Row(Unusable(f"the input cannot be read from here on: {describe(error)}"), source=name)
     if not count:
         raise InputError(f"{name}: it has no rows")
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,18 +25,21 @@ _FOREVER = 1e12  # a time after every run
 Spans = list[tuple[float, float]]
 
 
-class SampleStats(NamedTuple):
-    row: int
-    sample: int
-    length: int
-    turns: int
-    reward: float | None
-    finish: str
-    error: str | None
-    oldest_version: int  # -1 if no token was sampled
-    newest_version: int
-    start: float | None
-    end: float | None
+class SampleStats:
+    """What a report keeps of every sample, once its records have been dropped."""
+
+    def __init__(self, records: list[Record]) -> None:
+        first, events = records[0], [event for record in records for event in record.events]
+        self.row, self.sample = first.row, first.sample
+        self.reward, self.finish, self.error = first.reward, first.finish_reason, first.error
+        self.turns = sum(record.turns for record in records)
+        versions = np.concatenate([record.array("versions") for record in records])
+        sampled = versions[versions >= 0]
+        self.length = len(sampled)
+        self.oldest_version = int(sampled.min()) if len(sampled) else -1
+        self.newest_version = int(sampled.max(initial=-1))
+        self.start = min((event.queued for event in events), default=None)
+        self.end = max((event.end for event in events), default=None)
 
 
 class RunEvent(Event):
@@ -78,7 +81,39 @@ class RunData:
 
     @cached_property
     def replicas(self) -> list[ReplicaTimeline]:
-        return _replica_timelines(self)
+        """The requests, weight updates and outages of each replica, from the events and the header's timeline."""
+        replicas: dict[str, ReplicaTimeline] = {}
+
+        def named(name: str) -> ReplicaTimeline:
+            return replicas.get(name) or replicas.setdefault(name, ReplicaTimeline(name=name))
+
+        for _, events in itertools.groupby(self.events, lambda event: event.sample):
+            replica = None
+            for event in events:
+                if event.kind != "tool":
+                    replica = named(event.replica)
+                    replica.requests.append(event)
+                elif replica:
+                    replica.tools.append((event.queued, event.end))
+        down: dict[str, tuple[float, str]] = {}  # by replica, since when and in which state
+        for entry in sorted(self.header.get("timeline", ()), key=lambda entry: entry["time"]):
+            replica, now, kind = named(entry["replica"]), entry["time"], entry["event"]
+            if kind == "load":
+                replica.loads.append(entry)
+            elif kind == "costs":
+                replica.costs = entry
+            elif kind == "update":
+                replica.updates.append((now - entry["seconds"], now, entry["version"]))
+            elif kind in ("up", "down", "health"):
+                if replica.name in down:
+                    replica.add_downtime(*down.pop(replica.name), end=now)
+                state = entry.get("state", "down" if kind == "down" else "healthy")
+                if state not in ("healthy", "slow", "draining"):
+                    is_joining = state == "starting" and not replica.absent
+                    down[replica.name] = 0.0 if is_joining else now - entry.get("silent_s", 0), state
+        for name, (since, state) in down.items():
+            replicas[name].add_downtime(since, state, end=_FOREVER)
+        return sorted(replicas.values(), key=lambda replica: (len(replica.name), replica.name))
 
 
 class TimeGrid:
@@ -128,17 +163,24 @@ class _Selection:
 
 def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> RunData:
     """Read an output. Keep the samples of `rows`, and about `tokens` tokens of failed, long and random samples."""
-    run = RunData(path, read_about(path))
+    run = RunData(path=path, header=read_about(path))
     failed, longest = _Selection(tokens / 8, SHOWN_ERRORS), _Selection(tokens / 8, SHOWN_LONGEST)
     random = _Selection(tokens * 3 / 4)
     prompt = b""
     first_prefills: dict[tuple[int, int], RunEvent] = {}  # for each prompt, the event that computed the most of it
     for index, (_, grouped) in enumerate(itertools.groupby(read_records(path), lambda r: (r.row, r.sample))):
         records = list(grouped)
-        run.samples.append(stats := _sample_stats(records, path))
         for record in records:
+            if (
+                not len(record.response_ids)
+                == len(record.logprobs)
+                == len(record.versions)
+                == 4 * len(record.response_mask)
+            ):
+                raise InputError(f"{path} is damaged: the token columns of row {record.row} differ in length")
             run.events += _run_events(record, index, first_prefills)
             record.images, record.routed_experts, record.messages = [], None, None  # large, and not shown
+        run.samples.append(stats := SampleStats(records))
         size = OVERHEAD_TOKENS + sum(len(r.prompt_ids + r.response_ids) // 4 + len(r.metadata) // 2 for r in records)
         shared = len(prompt) // 4 if prompt == records[0].prompt_ids else 0  # the page holds a group's prompt once
         random.add(mix(stats.row), index, size - shared, records)
@@ -152,27 +194,6 @@ def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> RunData:
         event.repeated = 0  # each prompt has to be computed once
     run.kept |= {-index: records for chosen in (failed, longest, random) for _, index, _, records in chosen.heap}
     return run
-
-
-def _sample_stats(records: list[Record], path: Path) -> SampleStats:
-    first, events = records[0], [event for record in records for event in record.events]
-    if any(not len(r.response_ids) == len(r.logprobs) == len(r.versions) == 4 * len(r.response_mask) for r in records):
-        raise InputError(f"{path} is damaged: the token columns of row {first.row} differ in length")
-    versions = np.concatenate([record.array("versions") for record in records])
-    sampled = versions[versions >= 0]
-    return SampleStats(
-        row=first.row,
-        sample=first.sample,
-        length=len(sampled),
-        turns=sum(record.turns for record in records),
-        reward=first.reward,
-        finish=first.finish_reason,
-        error=first.error,
-        oldest_version=int(sampled.min()) if len(sampled) else -1,
-        newest_version=int(sampled.max(initial=-1)),
-        start=min((event.queued for event in events), default=None),
-        end=max((event.end for event in events), default=None),
-    )
 
 
 def _run_events(record: Record, sample: int, first_prefills: dict[tuple[int, int], RunEvent]) -> list[RunEvent]:
@@ -190,38 +211,3 @@ def _run_events(record: Record, sample: int, first_prefills: dict[tuple[int, int
         if event.tokens or event.outcome == "length":
             computed = event.prompt_tokens + max(event.tokens - 1, 0)
     return events
-
-
-def _replica_timelines(run: RunData) -> list[ReplicaTimeline]:
-    replicas: dict[str, ReplicaTimeline] = {}
-
-    def named(name: str) -> ReplicaTimeline:
-        return replicas.get(name) or replicas.setdefault(name, ReplicaTimeline(name))
-
-    for _, events in itertools.groupby(run.events, lambda event: event.sample):
-        replica = None
-        for event in events:
-            if event.kind != "tool":
-                replica = named(event.replica)
-                replica.requests.append(event)
-            elif replica:
-                replica.tools.append((event.queued, event.end))
-    down: dict[str, tuple[float, str]] = {}  # by replica, since when and in which state
-    for entry in sorted(run.header.get("timeline", ()), key=lambda entry: entry["time"]):
-        replica, now, kind = named(entry["replica"]), entry["time"], entry["event"]
-        if kind == "load":
-            replica.loads.append(entry)
-        elif kind == "costs":
-            replica.costs = entry
-        elif kind == "update":
-            replica.updates.append((now - entry["seconds"], now, entry["version"]))
-        elif kind in ("up", "down", "health"):
-            if replica.name in down:
-                replica.add_downtime(*down.pop(replica.name), end=now)
-            state = entry.get("state", "down" if kind == "down" else "healthy")
-            if state not in ("healthy", "slow", "draining"):
-                is_joining = state == "starting" and not replica.absent
-                down[replica.name] = 0.0 if is_joining else now - entry.get("silent_s", 0), state
-    for name, (since, state) in down.items():
-        replicas[name].add_downtime(since, state, end=_FOREVER)
-    return sorted(replicas.values(), key=lambda replica: (len(replica.name), replica.name))

@@ -1,5 +1,6 @@
 """The schema, the writer and the reader of the output file, which is `.parquet` or `.jsonl`."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -39,11 +40,7 @@ SCHEMA = pa.schema(
         "row": pa.int64(),
         "sample": pa.int32(),
         "segment": pa.int32(),
-        "prompt_ids": pa.list_(pa.int32()),
-        "response_ids": pa.list_(pa.int32()),
-        "response_mask": pa.list_(pa.int8()),
-        "logprobs": pa.list_(pa.float32()),
-        "versions": pa.list_(pa.int32()),
+        **{name: pa.list_(pa.from_numpy_dtype(dtype)) for name, dtype in DTYPES.items()},  # the token columns
         "text": pa.string(),
         "turns": pa.int32(),
         "finish_reason": pa.string(),
@@ -86,12 +83,9 @@ def write_output(path: Path, records: Iterable[Record], header: dict[str, Any]) 
 
 def sync_folder(path: Path) -> None:
     folder = os.open(path, os.O_RDONLY)
-    try:
+    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
         os.fsync(folder)
-    except OSError:
-        pass  # some network file systems cannot sync a folder
-    finally:
-        os.close(folder)
+    os.close(folder)
 
 
 def _write_jsonl(file: IO[bytes], records: Iterable[Record], header: dict[str, Any]) -> None:
@@ -151,8 +145,7 @@ def read_about(path: Path) -> dict[str, Any]:
     """Return the header, which holds the format version, the run's settings and the pool's timeline."""
     check_suffix(path)
     try:
-        stored = _stored_header(path)
-        header: dict[str, Any] = msgspec.json.decode(stored) if _is_parquet(path) else stored
+        header: dict[str, Any] = _stored_header(path)
         version = header["format"]
     except FileNotFoundError:
         if path.with_name(path.name + ".journal").exists():
@@ -176,7 +169,7 @@ def is_output(path: Path) -> bool:
 
 def _stored_header(path: Path) -> Any:
     if _is_parquet(path):
-        return (pq.read_schema(path).metadata or {})[HEADER_KEY.encode()]
+        return msgspec.json.decode((pq.read_schema(path).metadata or {})[HEADER_KEY.encode()])
     return next(_jsonl_rows(path), {})[HEADER_KEY]
 
 

@@ -48,11 +48,7 @@ class Record(msgspec.Struct, array_like=True, gc=False):
         return np.frombuffer(values, "<i2").reshape(-1, layers, top_k)
 
 
-def _encode_unknown(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else repr(value)
-
-
-_encode = msgspec.json.Encoder(enc_hook=_encode_unknown).encode
+_encode = msgspec.json.Encoder(enc_hook=lambda odd: odd.tolist() if hasattr(odd, "tolist") else repr(odd)).encode
 
 
 def to_json(value: Any) -> str:
