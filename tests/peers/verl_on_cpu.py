@@ -49,7 +49,7 @@ class Server:
     """It aborts, parks and sleeps as verl's vLLM server does."""
 
     def __init__(self, rank, model, prompt_length, response_length):
-        from rollyard.engines.embedded import EmbeddedEngine
+        from rollyard.engines.embedded.engine import EmbeddedEngine
 
         self._rank, self._lengths, self._engine = rank, (prompt_length, response_length), EmbeddedEngine(model)
         self._open, self._admits, self._asleep, self.global_steps = set(), asyncio.Event(), False, None

@@ -134,7 +134,6 @@ class Connection:
         self._key = api_key or os.environ.get("ROLLYARD_API_KEY")
         self._admin_key = admin_key or os.environ.get("ROLLYARD_ADMIN_KEY")
         self._session: aiohttp.ClientSession | None = None
-        self._urls: dict[str, URL] = {}
         self._streams: dict[_EventStream, None] = {}  # the next to be polled come first
         self._timer: asyncio.TimerHandle | None = None
 
@@ -202,9 +201,8 @@ class Connection:
         self, route: str, body: Any, parse: Callable[[list[bytes]], None], headers: dict[str, str] | None = None
     ) -> None:
         """POST `body`, and pass the response's events to `parse` until it ends, even if it breaks off."""
-        url = self._urls.get(route) or self._urls.setdefault(route, URL(self.url + route))
         try:
-            response = await self._client.post(url, data=_encode(body), headers=headers)
+            response = await self._client.post(self.url + route, data=_encode(body), headers=headers)
         except aiohttp.ClientConnectorError as error:
             raise Unreachable(f"cannot be reached ({error})") from error
         except (aiohttp.ClientError, OSError) as error:

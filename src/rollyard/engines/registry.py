@@ -13,7 +13,7 @@ from rollyard.errors import InputError, SetupError, describe, require
 ENTRY_POINT_GROUP = "rollyard.engines"
 SOURCE = re.compile(r"(prefill=|decode=)?(file|dns):(.+)", re.DOTALL)  # a list of replicas that is watched
 _IN_PROCESS = {
-    "local": "rollyard.engines.embedded:EmbeddedEngine",
+    "local": "rollyard.engines.embedded.engine:EmbeddedEngine",
     "vllm": "rollyard.engines.vllm.in_process:VllmEngine",
     "sglang": "rollyard.engines.sglang.in_process:SglangEngine",
 }
@@ -22,13 +22,8 @@ _SERVERS = {
     "vllm": "rollyard.engines.vllm.server:VllmServer",
     "sglang": "rollyard.engines.sglang.server:SglangServer",
 }
-
-
-class _DeprecatedName(DeprecationWarning):
-    """The warning for a back end's old name."""
-
-
-warnings.filterwarnings("default", category=_DeprecatedName)  # Python hides deprecations from the users of a command
+# Python hides deprecations from the users of a command.
+warnings.filterwarnings("default", "the name sglang_async", DeprecationWarning)
 
 
 def make_engines(
@@ -36,7 +31,7 @@ def make_engines(
 ) -> list[Engine]:
     """Return an engine for each item, or one engine in this process if there are no items."""
     if backend == "sglang_async":
-        warnings.warn("the name sglang_async is deprecated: use sglang", _DeprecatedName, stacklevel=2)
+        warnings.warn("the name sglang_async is deprecated: use sglang", DeprecationWarning, stacklevel=2)
         backend = "sglang"
     if not engines:
         if not model:

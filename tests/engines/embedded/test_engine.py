@@ -5,7 +5,7 @@ import torch
 import tiny
 from rollyard import Sampling, SetupError, Yard
 from rollyard.engines.embedded.cohorts import CohortRunner
-from rollyard.engines.embedded.model import choose_runner, load_model
+from rollyard.engines.embedded.model import choose_runners, load_model
 from rollyard.engines.embedded.packed import PackedRunner
 
 PREFIX = list(range(10, 70))
@@ -44,7 +44,7 @@ def test_logprobs_match_a_forward_pass_for_each_kind_of_model(kind, tmp_path):
     shape, runner = MODELS[kind]
     model = tiny.save_model(tmp_path, kind, **shape)
     with torch.inference_mode():
-        assert type(choose_runner(load_model(model, None, "cpu", False), None, None)) is runner
+        assert list(map(type, choose_runners(load_model(model, None, "cpu", False), None, None))) == [runner]
     with Yard(model=model) as yard:
         batch = yard.generate(
             PROMPTS, n=3, sampling=LONG.replace(temperature=0.7, ignore_eos=False, stop_token_ids=range(20))

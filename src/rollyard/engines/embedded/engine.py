@@ -13,7 +13,7 @@ import transformers
 from rollyard.chat.tokenizer import load_tokenizer
 from rollyard.checkpoint.schema import has_vision
 from rollyard.engines.base import Engine, Info, Output, Request
-from rollyard.engines.embedded.model import choose_runner, load_model
+from rollyard.engines.embedded.model import choose_runners, load_model
 from rollyard.engines.embedded.sequence import Sequence
 from rollyard.engines.embedded.vision import VisionEncoder
 from rollyard.engines.embedded.worker import EmbeddedControl, EngineThread, SampledToken
@@ -73,7 +73,7 @@ class EmbeddedEngine(Engine):
         model = load_model(self._model_name, self._dtype, self._device, self._trust_remote_code)
         vision = VisionEncoder(model, self._model_name, self._trust_remote_code) if has_vision(model.config) else None
         with torch.inference_mode():
-            runner = choose_runner(model, self._kv_tokens, self._max_sequences, vision)
+            runners = choose_runners(model, self._kv_tokens, self._max_sequences, vision)
         with contextlib.suppress(SetupError):  # only stop strings need a tokenizer
             self._tokenizer = load_tokenizer(self._model_name, trust_remote_code=self._trust_remote_code)
         eos_ids: set[int] = set()
@@ -81,13 +81,13 @@ class EmbeddedEngine(Engine):
             ids = getattr(source, "eos_token_id", None)
             eos_ids |= {ids} if isinstance(ids, int) else set(ids or ())
         self._vocab_size = model.get_input_embeddings().num_embeddings
-        limits = (getattr(model.config.get_text_config(), "max_position_embeddings", None), runner.kv_tokens)
+        limits = (getattr(model.config.get_text_config(), "max_position_embeddings", None), runners[0].kv_tokens)
         self._info = Info(
             kind="embedded",
             version=f"transformers {transformers.__version__}, {model.dtype} on {model.device}",
             models=(self._model_name,),
             context_tokens=min((limit for limit in limits if limit and limit > 0), default=None),
-            kv_tokens=runner.kv_tokens,
+            kv_tokens=runners[0].kv_tokens,
             experts_remedy="the model has no experts, or none whose routing the embedded engine can read",
             takes_images=vision is not None,
         )
@@ -96,7 +96,7 @@ class EmbeddedEngine(Engine):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._deliver, results)
 
-        worker = EngineThread(runner, self._tokenizer, eos_ids, report)
+        worker = EngineThread(runners, self._tokenizer, eos_ids, report)
         self.control = EmbeddedControl(model, worker, vision)
         return worker
 
@@ -151,10 +151,11 @@ class EmbeddedEngine(Engine):
     async def load(self) -> Load:
         if self._worker is None:
             return Load()
-        running, waiting, kv_used = self._worker.counts
+        runners = self._worker.runners
+        running, waiting = sum(len(r.running) for r in runners), sum(len(r.waiting) for r in runners)
         # One step of a large model on a CPU can take minutes. That is no stall, so a living thread counts as work.
         self._heartbeats += bool(self._thread and self._thread.is_alive())
-        return Load(running=running, waiting=waiting, kv_used=kv_used, tokens=self._heartbeats)
+        return Load(running=running, waiting=waiting, kv_used=runners[0].kv_used, tokens=self._heartbeats)
 
     async def close(self) -> None:
         for request_id in list(self._open):

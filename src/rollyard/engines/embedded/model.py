@@ -15,7 +15,7 @@ from rollyard.engines.embedded import attention
 from rollyard.engines.embedded.cohorts import CohortRunner
 from rollyard.engines.embedded.packed import PackedRunner
 from rollyard.engines.embedded.sequence import ModelRunner, Sequence
-from rollyard.engines.embedded.vision import MixedRunner, VisionEncoder
+from rollyard.engines.embedded.vision import VisionEncoder
 from rollyard.errors import SetupError, describe
 from rollyard.types import Sampling
 
@@ -58,9 +58,10 @@ class _SmallBatchLinear(torch.nn.Linear):
         return product if self.bias is None else product.add_(self.bias)
 
 
-def choose_runner(
+def choose_runners(
     model: Any, kv_tokens: int | None, max_sequences: int | None, vision: VisionEncoder | None = None
-) -> ModelRunner:
+) -> list[ModelRunner]:
+    """Return the runner for text, and after it another for sequences with images, if they need one."""
     on_cpu = model.device.type == "cpu"
     # A CPU is compute-bound at a few dozen rows, so more would only make each step longer.
     step_tokens = 1024 if on_cpu else 8192
@@ -72,6 +73,7 @@ def choose_runner(
     text_config = model.config.get_text_config()
     own_attention = text_config._attn_implementation
     cohort_size = min(max_sequences, 64)  # nothing else bounds a cohort's cache
+    cohorts = CohortRunner(model, cohort_size, use_cache=True, vision=vision)
 
     def set_attention(name: str) -> None:
         model.set_attn_implementation({"text_config": name} if vision else name)
@@ -84,10 +86,7 @@ def choose_runner(
         _check_runner(trial, texts, expected, model.dtype)
         kv_tokens = kv_tokens or min(_kv_bytes(model.device) // trial.pool.bytes_per_token, MAX_KV_TOKENS)
         packed = PackedRunner(model, kv_tokens, step_tokens, max_sequences, vision)
-        if not vision or vision.only_embeds:
-            return packed
-        cohorts = CohortRunner(model, cohort_size, use_cache=True, vision=vision)
-        return MixedRunner(model, (packed, cohorts), (attention.BACKEND_NAME, own_attention))
+        return [packed] if not vision or vision.only_embeds else [packed, cohorts]
     except Exception as error:
         log.info("this model runs one group at a time, which is slower: %s", describe(error))
         if text_config._attn_implementation != own_attention:
@@ -96,8 +95,8 @@ def choose_runner(
         _check_runner(CohortRunner(model, cohort_size, use_cache=True), texts, expected, model.dtype)
     except Exception as error:
         log.warning("this model's cache cannot be used, so each token costs a whole pass: %s", describe(error))
-        return CohortRunner(model, cohort_size, use_cache=False, vision=vision)
-    return CohortRunner(model, cohort_size, use_cache=True, vision=vision)
+        return [CohortRunner(model, cohort_size, use_cache=False, vision=vision)]
+    return [cohorts]
 
 
 def _check_runner(runner: ModelRunner, texts: np.ndarray, expected: torch.Tensor, dtype: torch.dtype) -> None:
@@ -106,8 +105,7 @@ def _check_runner(runner: ModelRunner, texts: np.ndarray, expected: torch.Tensor
         Sequence.from_request(Request("", texts[text, :size], Sampling(), max_tokens=3, sample_seed=0)): text
         for text, size in [(0, 5), (1, 5), (1, 3)]
     }
-    for sequence in sequences:
-        runner.add(sequence)
+    runner.waiting += sequences
     for _ in range(3):
         for sequence, logits in zip(*runner.step(), strict=True):
             text, size = sequences[sequence], len(sequence.tokens)

@@ -1,7 +1,6 @@
 """The fast runner, which packs the prefills and decodes of all sequences into one forward pass."""
 
 import bisect
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -35,31 +34,29 @@ class PackedRunner(ModelRunner):
     def __init__(
         self, model: Any, kv_tokens: int, step_tokens: int, max_sequences: int, vision: VisionEncoder | None = None
     ) -> None:
-        self._model, self._vision = model, vision
-        self._step_tokens, self._max_sequences = step_tokens, max_sequences
-        self.kv_tokens = kv_tokens
-        self.pool = KvPool(kv_tokens, layer_windows(model.config.get_text_config()))
+        super().__init__(model, max_sequences)
+        self._vision, self._step_tokens, self.kv_tokens = vision, step_tokens, kv_tokens
+        self.pool = KvPool(kv_tokens, layer_windows(self._config))
+        self._slots = SlotTrie(kv_tokens)
         self._expert_modules = [module for name, module in model.named_modules() if name.endswith(".experts")]
         self._experts: torch.Tensor | None = None
-        self.reset()
 
-    def reset(self, free_memory: bool = False) -> None:
+    @property
+    def kv_used(self) -> float:  # type: ignore[override]
+        return self._slots.used / self._slots.capacity
+
+    def flush(self, free_memory: bool = False) -> None:
+        super().flush()
         self._slots = SlotTrie(self.pool.capacity)
-        self._running: list[Sequence] = []
-        self._waiting: deque[Sequence] = deque()
+        for sequence in self.waiting:
+            sequence.slots = []
         if free_memory:
             self.pool.layers.clear()
             self._experts = None
 
-    def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
-
     def remove(self, sequence: Sequence) -> None:
-        (self._running if sequence in self._running else self._waiting).remove(sequence)
+        super().remove(sequence)
         self._slots.release(sequence.slots)
-
-    def counts(self) -> tuple[int, int, float | None]:
-        return len(self._running), len(self._waiting), self._slots.used / self._slots.capacity
 
     def routed_experts(self, sequence: Sequence) -> np.ndarray | None:
         return None if self._experts is None else self._experts[sequence.slots].cpu().numpy()
@@ -103,7 +100,7 @@ class PackedRunner(ModelRunner):
 
     def _schedule(self) -> list[tuple[Sequence, list[int]]]:
         """Choose the sequences of this step, each with the slots for the KV of its new tokens."""
-        slots, running = self._slots, self._running
+        slots, running = self._slots, self.running
         scheduled: list[tuple[Sequence, list[int]]] = []
         budget, preempted = self._step_tokens, False
         while budget > 0:
@@ -116,7 +113,7 @@ class PackedRunner(ModelRunner):
             if count > slots.available:
                 newest, preempted = running.pop(), True
                 slots.release(newest.slots)
-                self._waiting.appendleft(newest)
+                self.waiting.appendleft(newest)
                 continue
             targets = [slots.extend(salt, held, token) for token in tokens[len(held) : len(held) + count]]
             scheduled.append((sequence, targets))
@@ -124,17 +121,17 @@ class PackedRunner(ModelRunner):
         return scheduled
 
     def _admit(self) -> bool:
-        if not self._waiting or len(self._running) >= self._max_sequences:
+        if not self.waiting or len(self.running) >= self._max_sequences:
             return False
-        sequence = self._waiting[0]
+        sequence = self.waiting[0]
         self._slots.match(sequence.request.cache_salt, sequence.slots, sequence.keys, len(sequence.tokens) - 1)
         # Leave the others room for a few steps, or this one would be preempted at once.
-        if len(sequence.tokens) - len(sequence.slots) + 16 * len(self._running) > self._slots.available:
+        if len(sequence.tokens) - len(sequence.slots) + 16 * len(self.running) > self._slots.available:
             self._slots.release(sequence.slots)
             return False
         if sequence.cached is None:
             sequence.cached = len(sequence.slots)
-        self._running.append(self._waiting.popleft())
+        self.running.append(self.waiting.popleft())
         return True
 
     def _forward(
@@ -150,7 +147,7 @@ class PackedRunner(ModelRunner):
 
         hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in self._expert_modules]
         try:
-            logits = self._model(
+            logits = self._run_model(
                 **inputs,
                 position_ids=torch.tensor([positions], device=device),
                 logits_to_keep=torch.tensor(last_rows or [0], device=device),

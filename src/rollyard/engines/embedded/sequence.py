@@ -1,7 +1,9 @@
-"""A request inside the embedded engine, and the interface of the runners that compute its logits."""
+"""A request inside the embedded engine, and the base of the runners that compute its logits."""
 
+from abc import ABC, abstractmethod
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,23 +36,39 @@ class Sequence:
             self.keys.append(token)
 
 
-class ModelRunner(Protocol):
-    """Schedules sequences and runs the model on them."""
+class ModelRunner(ABC):
+    """Schedules the sequences that are added to `waiting`, and runs the model on them."""
 
     kv_tokens: int | None = None  # the size of its KV cache, if that is fixed
+    kv_used: float | None = None  # the share of that which running sequences hold
 
-    def add(self, sequence: Sequence) -> None: ...
+    def __init__(self, model: Any, max_sequences: int) -> None:
+        self._model, self._max_sequences = model, max_sequences
+        self._config = model.config.get_text_config()
+        self._attention = self._config._attn_implementation
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
 
-    def remove(self, sequence: Sequence) -> None: ...
-
+    @abstractmethod
     def step(self) -> tuple[list[Sequence], torch.Tensor]:
         """Run one step. Return the sequences whose next token can be sampled, and a row of logits for each."""
 
-    def counts(self) -> tuple[int, int, float | None]:
-        """Return the numbers of running and waiting sequences, and the share of the KV cache that they hold."""
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+
+    def remove_dropped(self) -> None:
+        for sequence in [sequence for sequence in (*self.running, *self.waiting) if sequence.dropped]:
+            self.remove(sequence)
+
+    def flush(self, free_memory: bool = False) -> None:
+        """Empty the cache, so that all sequences wait to be computed again. With `free_memory`, free it too."""
+        self.waiting, self.running = deque([*self.running, *self.waiting]), []
 
     def routed_experts(self, sequence: Sequence) -> np.ndarray | None:
         return None
 
-    def reset(self, free_memory: bool = False) -> None:
-        """Forget every sequence and all that is cached. With `free_memory`, free the cache until the next step."""
+    def _run_model(self, **inputs: Any) -> Any:
+        """Run the model with the attention that it had when this runner was built. Another may have changed it."""
+        if self._config._attn_implementation != self._attention:
+            self._config._attn_implementation = self._attention
+        return self._model(**inputs)

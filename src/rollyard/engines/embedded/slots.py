@@ -19,8 +19,7 @@ class SlotTrie:
         self._ref_counts = np.zeros(capacity + 1, np.int32)
         self._released_at = np.zeros(capacity + 1, np.int64)
         self._clock = 0
-        self._free: list[int] = []
-        self._next_unused = 1
+        self._free = iter(range(1, capacity + 1))
 
     @property
     def available(self) -> int:
@@ -56,12 +55,11 @@ class SlotTrie:
         held.append(slot)
 
     def _allocate(self) -> int:
-        if self._next_unused <= self.capacity:
-            self._next_unused += 1
-            return self._next_unused - 1
-        if not self._free:
-            idle = np.flatnonzero(self._ref_counts[1:] == 0) + 1
-            self._free = idle[np.argsort(self._released_at[idle])[: self.capacity // 32 + 1]].tolist()
-            for slot in self._free:
-                del self._children[self._keys.pop(slot)]
-        return self._free.pop()
+        if slot := next(self._free, None):
+            return slot
+        idle = np.flatnonzero(self._ref_counts[1:] == 0) + 1
+        evicted = idle[np.argsort(self._released_at[idle])[: self.capacity // 32 + 1]].tolist()
+        for slot in evicted:
+            del self._children[self._keys.pop(slot)]
+        self._free = iter(evicted)
+        return next(self._free)

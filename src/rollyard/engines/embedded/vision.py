@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rollyard.chat.vision import load_processor, model_inputs
-from rollyard.engines.embedded.sequence import ModelRunner, Sequence
+from rollyard.engines.embedded.sequence import Sequence
 from rollyard.types import Image
 
 # In these, an image is only other embeddings for its tokens. Others also change positions, masks or later layers.
@@ -50,39 +50,3 @@ class VisionEncoder:
             result = getattr(result, "pooler_output", result)
             self._features[image.digest] = torch.cat([part.reshape(-1, part.shape[-1]) for part in result])
         return self._features[image.digest]
-
-
-class MixedRunner(ModelRunner):
-    """Sends text sequences to the first runner, and those with images to the second. Each has its own attention."""
-
-    def __init__(self, model: Any, runners: tuple[ModelRunner, ModelRunner], attentions: tuple[str, str]) -> None:
-        self._config, self._runners, self._attentions = model.config.get_text_config(), runners, attentions
-        self.kv_tokens = runners[0].kv_tokens
-
-    def _runner_for(self, sequence: Sequence) -> ModelRunner:
-        return self._runners[1 if sequence.request.images else 0]
-
-    def add(self, sequence: Sequence) -> None:
-        self._runner_for(sequence).add(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        self._runner_for(sequence).remove(sequence)
-
-    def step(self) -> tuple[list[Sequence], torch.Tensor]:
-        steps = []
-        for runner, attention in zip(self._runners, self._attentions, strict=True):
-            if any(runner.counts()[:2]):
-                self._config._attn_implementation = attention
-                steps.append(runner.step())
-        return [sequence for ready, _ in steps for sequence in ready], torch.cat([logits for _, logits in steps])
-
-    def counts(self) -> tuple[int, int, float | None]:
-        (running, waiting, kv_used), (image_running, image_waiting, _) = (each.counts() for each in self._runners)
-        return running + image_running, waiting + image_waiting, kv_used
-
-    def routed_experts(self, sequence: Sequence) -> np.ndarray | None:
-        return self._runner_for(sequence).routed_experts(sequence)
-
-    def reset(self, free_memory: bool = False) -> None:
-        for runner in self._runners:
-            runner.reset(free_memory)

@@ -38,44 +38,33 @@ class SampledToken(NamedTuple):
 
 
 class EngineThread:
-    """Runs the model. Other threads use only `inbox`, `counts`, a sequence's `dropped`, and during a pause `label`.
+    """Runs the model. Other threads change only `inbox`, a sequence's `dropped`, and during a pause `label`.
 
     The inbox takes new sequences, a function to call between two steps with a future for its result, or None to stop.
     """
 
     def __init__(
-        self, runner: ModelRunner, tokenizer: Any, eos_ids: set[int], report: Callable[[list[SampledToken]], None]
+        self, runners: list[ModelRunner], tokenizer: Any, eos: set[int], report: Callable[[list[SampledToken]], None]
     ) -> None:
-        self._runner, self._tokenizer, self._eos_ids, self._report = runner, tokenizer, eos_ids, report
+        self.runners, self._tokenizer, self._eos_ids, self._report = runners, tokenizer, eos, report
         self.inbox: queue.SimpleQueue[list[Sequence] | _Job | None] = queue.SimpleQueue()
-        self.counts = runner.counts()
         self.label = "default"  # as vLLM labels its initial weights
         self._paused = False
-        self._active: dict[Sequence, None] = {}
 
     @torch.inference_mode()
     def run(self) -> None:
         while self._read_inbox():
-            try:
-                for sequence in [sequence for sequence in self._active if sequence.dropped]:
-                    self._remove(sequence)
-                results = self._step() if self._active else []
-            except Exception as error:  # such as running out of memory; the cache may be half written
-                results = [SampledToken(sequence, error=f"failed with {describe(error)}") for sequence in self._active]
-                self._active.clear()
-                self._runner.reset()
-            self.counts = self._runner.counts()
-            self._report(results)
+            for runner in self.runners:
+                self._report(self._step(runner))
 
     def _read_inbox(self) -> bool:
         """Handle messages until there is a step to run. Return False if the thread must stop."""
-        while self._paused or not (self._active and self.inbox.empty()):
+        while self._paused or not self.inbox.empty() or not any(r.running or r.waiting for r in self.runners):
             if (message := self.inbox.get()) is None:
                 return False
             if isinstance(message, list):
                 for sequence in message:
-                    self._active[sequence] = None
-                    self._runner.add(sequence)
+                    self.runners[-1 if sequence.request.images else 0].waiting.append(sequence)
                 continue
             function, future = message
             if future.set_running_or_notify_cancel():
@@ -87,39 +76,38 @@ class EngineThread:
 
     def pause(self, flush: bool, free_memory: bool = False) -> None:
         self._paused = True
-        if flush:
-            self._runner.reset(free_memory)
-            self._active = {sequence: None for sequence in self._active if not sequence.dropped}
-            for sequence in self._active:
-                sequence.slots = []
-                self._runner.add(sequence)
-            self.counts = self._runner.counts()
+        for runner in self.runners:
+            runner.remove_dropped()
+            if flush:
+                runner.flush(free_memory)
 
     def resume(self) -> None:
         self._paused = False
 
-    def _remove(self, sequence: Sequence) -> None:
-        del self._active[sequence]
-        self._runner.remove(sequence)
-
-    def _step(self) -> list[SampledToken]:
-        ready, logits = self._runner.step()
-        if not ready:
+    def _step(self, runner: ModelRunner) -> list[SampledToken]:
+        runner.remove_dropped()
+        if not (sequences := [*runner.running, *runner.waiting]):
             return []
-        tokens, logprobs = sample(logits, ready)
-        return list(map(self._append, ready, tokens, logprobs))
+        try:
+            ready, logits = runner.step()
+            sampled = zip(ready, *sample(logits, ready), strict=True) if ready else ()
+            return [self._append(runner, sequence, token, logprob) for sequence, token, logprob in sampled]
+        except Exception as error:  # such as running out of memory; the cache may be half written
+            runner.flush()
+            runner.waiting.clear()
+            return [SampledToken(sequence, error=f"failed with {describe(error)}") for sequence in sequences]
 
-    def _append(self, sequence: Sequence, token: int, logprob: float) -> SampledToken:
+    def _append(self, runner: ModelRunner, sequence: Sequence, token: int, logprob: float) -> SampledToken:
         if not math.isfinite(logprob):
-            self._remove(sequence)
+            runner.remove(sequence)
             return SampledToken(sequence, error="computed logits that are not numbers; try --dtype float32")
         sequence.append(token)
         sequence.generated += 1
         experts = None
         if finish := self._finish_reason(sequence):
             if sequence.request.sampling.routed_experts:
-                experts = self._runner.routed_experts(sequence)
-            self._remove(sequence)
+                experts = runner.routed_experts(sequence)
+            runner.remove(sequence)
         return SampledToken(sequence, token, logprob, finish=finish, routed_experts=experts, label=self.label)
 
     def _finish_reason(self, sequence: Sequence) -> Literal["stop", "length"] | None:
