@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import random
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +18,10 @@ from rollyard.bench.present import table
 from rollyard.bench.shapes import SHAPES, LogNormal, Shape
 from rollyard.bench.simulation import Simulation
 from rollyard.schedule.choice import POLICIES
-from rollyard.schedule.planner import Mechanisms, Planner
+from rollyard.schedule.planner import Planner
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from ablation import MECHANISMS, simulate, without
 
 DRAWS = 3
 H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)
@@ -85,13 +89,13 @@ def random_case(seed, draw=0):
     return workload, pool, sometimes(rng.choice([8, 32]), 0.1)
 
 
-def simulate(case, policy):
-    workload, pool, background_requests = case
-    return Simulation(pool, policy, background_requests).run(workload).seconds
+def time_random_case(policy, seed, draw=0):
+    workload, pool, background_requests = random_case(seed, draw)
+    return simulate(workload, pool, policy, background_requests)
 
 
 def time_each_policy(seed):
-    return [[simulate(random_case(seed, draw), make()) for make in POLICIES.values()] for draw in range(DRAWS)]
+    return [[time_random_case(make(), seed, draw) for make in POLICIES.values()] for draw in range(DRAWS)]
 
 
 def random_workloads(count=200, first=3000):
@@ -112,11 +116,16 @@ def random_workloads(count=200, first=3000):
         print(table(("policy", "geometric mean", "best", "within 2%", "within 10%", "worst"), rows))
 
 
-def time_mechanisms(name, seed, enabled):
+def time_without(name, seed, mechanism):
+    with without(mechanism):
+        return time_planner(name, seed)
+
+
+def time_planner(name, seed):
     if name == "random":
-        return simulate(random_case(3000 + seed), Planner(enabled))
+        return time_random_case(Planner(), 3000 + seed)
     shape, n, replicas = MECHANISM_CASES[name]
-    simulation = Simulation([H200] * replicas, Planner(enabled))
+    simulation = Simulation([H200] * replicas, Planner())
     epochs = 2 if name == "second_epoch" else 1
     workload = shape.workload(name, seed, n=n * epochs)
     for epoch in range(epochs):  # each has the same prompts and other samples, and only the last is timed
@@ -126,18 +135,17 @@ def time_mechanisms(name, seed, enabled):
 
 
 def mechanisms(*names):
-    fields = [field.name for field in dataclasses.fields(Mechanisms)]
-    variants = [Mechanisms(), *(Mechanisms(**{field: False}) for field in fields)]
+    variants = [None, *MECHANISMS]
     columns = {}
     with multiprocessing.Pool() as workers:
         for name in names or (*MECHANISM_CASES, "random"):
             runs = itertools.product([name], range(60 if name == "random" else DRAWS), variants)
-            times = np.reshape(workers.starmap(time_mechanisms, runs, 1), (-1, len(variants)))
+            times = np.reshape(workers.starmap(time_without, runs, 1), (-1, len(variants)))
             ratios = times[:, 1:] / times[:, :1]
             columns[name] = np.exp(np.log(ratios).mean(0))
             if name == "random":
                 columns["worst random"] = ratios.max(0)
-    rows = [(field, *(f"{column[i] - 1:+.1%}" for column in columns.values())) for i, field in enumerate(fields)]
+    rows = [(name, *(f"{column[i] - 1:+.1%}" for column in columns.values())) for i, name in enumerate(MECHANISMS)]
     print(table(("time without", *columns), rows))
 
 
@@ -147,7 +155,7 @@ def published():
     for name, times in {"scotus_xl": (88.44, 61.08), "arxiv": (148.2, 102.2)}.items():
         for policy, theirs in zip(("least-in-flight", "whole-groups"), times, strict=True):
             ours = np.mean(
-                [simulate((SHAPES[name].workload(name, s), [H200] * 8, 0), POLICIES[policy]()) for s in range(10)]
+                [simulate(SHAPES[name].workload(name, s), [H200] * 8, POLICIES[policy]()) for s in range(10)]
             )
             rows.append((f"{name}, {policy}", theirs, f"{ours:.1f}", f"{ours / theirs - 1:+.1%}"))
     print(table(("workload", "published", "modelled", "error"), rows))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rollyard.bench.replay import read_recorded_run
+from rollyard.bench.sources import read_recorded_run
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 AGENT = """

@@ -5,9 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollyard import InputError
-from rollyard.bench.choose import choose_workload
 from rollyard.bench.hardware import hardware_for
 from rollyard.bench.simulation import Simulation
+from rollyard.bench.sources import load_workload
 from rollyard.bench.workload import Step
 from rollyard.schedule.planner import Planner
 
@@ -35,7 +35,7 @@ def trace(tmp_path):
 
 
 def read(path, sessions=None, **limits):
-    return choose_workload(path, sessions, 8, 0, **limits)[0]
+    return load_workload(path, sessions, 8, 0, **limits)[0]
 
 
 def test_a_session_keeps_its_prefixes_pauses_rewrites_and_subagents(trace):

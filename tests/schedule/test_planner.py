@@ -7,13 +7,14 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from ablation import simulate, without
 from rollyard.bench.hardware import hardware_for
 from rollyard.bench.shapes import SHAPES, LogNormal, Shape
 from rollyard.bench.simulation import Simulation
 from rollyard.bench.workload import Step, Task, Workload
-from rollyard.schedule import Ticket
+from rollyard.schedule import Ticket, admission
 from rollyard.schedule.choice import POLICIES
-from rollyard.schedule.planner import Mechanisms, Planner
+from rollyard.schedule.planner import Planner
 
 H200 = hardware_for("Qwen3-4B", "H200", memory_share=0.6)
 SLOW = dataclasses.replace(H200, costs=H200.costs.scaled(3))
@@ -45,8 +46,9 @@ def replicas_of(tickets):
     return {ticket.replica for ticket in tickets}
 
 
-def seconds(workload, replicas, policy=None, **options):
-    return Simulation(replicas, policy or Planner(), **options).run(workload).seconds
+def seconds(workload, replicas, policy=None, disabled=None, background_requests=0):
+    with without(disabled):
+        return simulate(workload, replicas, policy or Planner(), background_requests)
 
 
 def test_groups_stay_whole_and_are_balanced_by_work_not_by_count():
@@ -146,16 +148,14 @@ def test_it_beats_every_simple_policy_in_virtual_time(name, prompts):
 @pytest.mark.parametrize(("has_metrics", "background_requests"), [(False, 0), (True, 64)])
 def test_agents_keep_their_cache_without_metrics_and_beside_other_traffic(has_metrics, background_requests):
     workload, replicas = SHAPES["agents"].workload("", 0, 32), [dataclasses.replace(H200, has_metrics=has_metrics)] * 2
-    unlimited = seconds(
-        workload, replicas, Planner(Mechanisms(admission=False)), background_requests=background_requests
-    )
+    unlimited = seconds(workload, replicas, disabled="admission control", background_requests=background_requests)
     assert seconds(workload, replicas, background_requests=background_requests) < 0.8 * unlimited
 
 
 def test_questions_about_shared_documents_finish_sooner_for_knowing_the_shared_prefixes():
     shape = Shape(LogNormal(100, 0.4), LogNormal(300, 0.45), 2048, prefix_tokens=16_000, prefixes=16)
     workload, replicas = shape.workload("documents", 0, 128, n=4), [H200] * 4
-    assert seconds(workload, replicas) < 0.95 * seconds(workload, replicas, Planner(Mechanisms(shared_prefixes=False)))
+    assert seconds(workload, replicas) < 0.95 * seconds(workload, replicas, disabled="shared prefixes")
 
 
 def test_a_sample_migrates_when_that_pays_and_never_back():
@@ -167,20 +167,25 @@ def test_a_sample_migrates_when_that_pays_and_never_back():
 
     paths, workload = defaultdict(list), Shape(LogNormal(3000, 0.1), LogNormal(1500, 0.8), 16_000).workload("", 0, 12)
     replicas = [H200, H200, H200, SLOW]
-    assert seconds(workload, replicas, RecordingPlanner()) < 0.85 * seconds(
-        workload, replicas, Planner(Mechanisms(migration=False))
-    )
+    assert seconds(workload, replicas, RecordingPlanner()) < 0.85 * seconds(workload, replicas, disabled="migration")
     stays = [[replica for replica, _ in itertools.groupby(path)] for path in paths.values()]
     assert max(map(len, stays)) > 1 and all(len(stay) == len(set(stay)) for stay in stays)
 
 
-def test_without_metrics_requests_behind_long_prefills_are_not_taken_for_a_full_cache():
+def test_without_metrics_requests_behind_long_prefills_are_not_taken_for_a_full_cache(monkeypatch):
+    def count_preemptions(state, preempt=admission.preempt):
+        assigned = state.num_seqs.sum()
+        preempt(state)
+        preemptions.append(assigned - state.num_seqs.sum())
+
+    preemptions = []
+    monkeypatch.setattr(admission, "preempt", count_preemptions)
     agents = Shape(
         LogNormal(600, 0.3), LogNormal(100, 0.3), 16_000, turns=LogNormal(9, 0.3, 20), tool_tokens=LogNormal(1000, 0.7)
     )
     no_metrics = dataclasses.replace(hardware_for("Qwen2.5-7B", "H20"), has_metrics=False)
     seconds(agents.workload("agents", 0, 14), [no_metrics] * 3, planner := Planner())
-    assert planner.preemptions == 0 and all(planner.hardware(replica)[1] is None for replica in range(3))
+    assert set(preemptions) == {0} and all(planner.hardware(replica)[1] is None for replica in range(3))
 
 
 def test_the_last_sample_on_a_slow_replica_migrates_to_an_idle_fast_one_and_not_to_an_idle_slow_one():

@@ -5,9 +5,8 @@ import dataclasses
 import pytest
 
 from rollyard.bench.hardware import hardware_for
-from rollyard.bench.plan import predict_s
 from rollyard.bench.shapes import SHAPES
-from rollyard.bench.simulation import Simulation
+from rollyard.bench.simulation import Simulation, predict_s
 from rollyard.schedule.choice import POLICIES
 
 

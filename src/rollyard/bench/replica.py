@@ -66,7 +66,8 @@ class SimulatedReplica:
         self.waiting: deque[SimulatedRequest] = deque()
         self.running: dict[SimulatedRequest, None] = {}
         self.prefilled: list[SimulatedRequest] = []  # those whose prefill ends in the current or the last run
-        self.steps = self.used_tokens = self.preemptions = 0
+        self.aborting: list[SimulatedRequest] = []  # these end with the current run
+        self.steps = self.used_tokens = self.preemptions = self.wakes = 0
         self.asked = self.hit = 0  # the tokens that were looked up in the prefix cache, and those that were found
         self._prefilling: SimulatedRequest | None = None
         self._ref_counts: dict[Hashable, int] = {}  # how many running requests use each part
@@ -90,11 +91,12 @@ class SimulatedReplica:
         """Start a run of steps, or cut the current one after the step under way. Return its end, or None if idle."""
         steps = self.steps_at(now) - self.steps + 1 if self._run_steps else self._start_run(now)
         self._run_steps = steps
+        self.wakes += 1
         ends_at = self._run_started + steps * self._first_step_s + self._step_increase_s * steps * (steps - 1) / 2
         return max(ends_at, now) if steps else None
 
     def finish_steps(self) -> list[SimulatedRequest]:
-        """Apply the current run, and return the requests that have finished."""
+        """Apply the current run, and return the requests that have finished or were aborted."""
         self.steps += self._run_steps
         self.used_tokens += self._run_steps * self._decoding + len(self.prefilled)
         self._decoding_context += self._run_steps * self._decoding
@@ -109,10 +111,15 @@ class SimulatedReplica:
         done = []
         while self._next_finish() <= self.steps:
             done.append(request := heapq.heappop(self._finishes)[2])
-            self.remove(request)
+            self._remove(request)
+        for request in self.aborting:
+            if request not in done:
+                done.append(request)
+                self._remove(request)
+        self.aborting.clear()
         return done
 
-    def remove(self, request: SimulatedRequest) -> None:
+    def _remove(self, request: SimulatedRequest) -> None:
         """Take a request out, between runs. What it has computed stays cached."""
         if request not in self.running:
             self.waiting.remove(request)
@@ -151,7 +158,7 @@ class SimulatedReplica:
         hardware, costs = self.hardware, self.hardware.costs
         preempted = False
         while self.used_tokens + self._decoding > hardware.kv_tokens and len(self.running) > 1:
-            self.remove(youngest := next(reversed(self.running)))
+            self._remove(youngest := next(reversed(self.running)))
             self.waiting.appendleft(youngest)
             self.preemptions += 1
             preempted = True

@@ -9,8 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from rollyard.bench.replay import tasks_from_prompts
-from rollyard.bench.workload import Step, Workload
+from rollyard.bench.workload import Step, Workload, tasks_from_prompts
 from rollyard.errors import InputError, describe
 from rollyard.prompts.layout import Layout
 from rollyard.prompts.sources import read_rows

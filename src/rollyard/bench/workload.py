@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rollyard.schedule.prefixes import PrefixTable
+from rollyard.types import Tokens
+
 
 class Step(NamedTuple):
     """One turn: a pause, the tokens that a tool returned after it, and then the tokens that the model generated."""
@@ -21,6 +24,19 @@ class Task:
     samples: list[list[Step]]
     prefix_id: int = 0
     prefix_tokens: int = 0
+
+
+def tasks_from_prompts(groups: list[tuple[Tokens, list[list[Step]]]]) -> list[Task]:
+    """Turn prompts and their samples into tasks, finding the prefixes that the prompts share."""
+    table = PrefixTable()
+    all_hashes = [table.add(index, prompt) for index, (prompt, _) in enumerate(groups)]
+    ids: dict[object, int] = {}
+    tasks = []
+    for hashes, (prompt, samples) in zip(all_hashes, groups, strict=True):
+        shared, _ = table.lookup(hashes, len(prompt))
+        prefix_id = ids.setdefault(shared, len(ids))
+        tasks.append(Task(len(prompt), samples, prefix_id=prefix_id, prefix_tokens=shared.tokens if shared else 0))
+    return tasks
 
 
 @dataclass(frozen=True, slots=True)

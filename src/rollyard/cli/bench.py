@@ -74,11 +74,10 @@ def bench(
     import uvloop
 
     from rollyard.bench import present
-    from rollyard.bench.choose import choose_workload
     from rollyard.bench.hardware import hardware_for
     from rollyard.bench.live import run_live
-    from rollyard.bench.plan import calibrate
     from rollyard.bench.simulation import Simulation
+    from rollyard.bench.sources import load_workload
     from rollyard.schedule.choice import POLICIES
 
     names = [name.lower().replace("_", "-") for name in policy or POLICIES]
@@ -88,7 +87,7 @@ def bench(
         raise InputError("--replicas, --model and --gpu describe a simulated pool, and --engine a real one: choose")
     if plot:
         present.check_plot(plot)
-    batch, recorded = choose_workload(workload, prompts, n, seed, max_context, max_pause)
+    batch, recorded = load_workload(workload, prompts, n, seed, max_context, max_pause)
     if engines:
         pool = f"{len(engines)} engines, measured"
         settings = options.engine_options(engine_option)
@@ -96,7 +95,7 @@ def bench(
     else:
         if recorded and not (model or gpu):
             replicas = replicas or len(recorded.pool)
-            hardware, source = calibrate(recorded), "the recorded kind"
+            hardware, source = recorded.calibrate(), "the recorded kind"
         else:
             model, gpu, replicas = model or "Qwen3-4B", gpu or "H200", replicas or 8
             hardware, source = hardware_for(model, gpu, tp, memory_share), f"{model} on {gpu}"

@@ -30,22 +30,21 @@ def plan(
     json: options.Json = None,
 ) -> None:
     """Predict how long a batch takes on pools of several sizes, from an earlier run or from a model and a GPU."""
-    from rollyard.bench.choose import choose_workload
     from rollyard.bench.hardware import hardware_for
-    from rollyard.bench.plan import best_split, calibrate, predict_s
     from rollyard.bench.present import table
-    from rollyard.bench.replay import read_recorded_run
+    from rollyard.bench.simulation import best_split, predict_s
+    from rollyard.bench.sources import load_workload, read_recorded_run
 
     sizes = ",".join(replicas or ["4,8,16"]).split(",")
     if not all(size.strip().isdecimal() and 0 < int(size) <= 4096 for size in sizes):
         raise InputError(f"--replicas takes numbers from 1 to 4096, such as 4,8,16, not {','.join(sizes)!r}")
     options.check_writable(json)
-    batch, recorded = choose_workload(workload, prompts, n, 0)
+    batch, recorded = load_workload(workload, prompts, n, 0)
     recorded = read_recorded_run(like) if like else recorded
     if model and gpu and not like:
         hardware, source = hardware_for(model, gpu, tp, memory_share), f"{model} on {gpu}, from their data sheets"
     elif recorded and not (model or gpu):
-        hardware = calibrate(recorded)
+        hardware = recorded.calibrate()
         source = f"{recorded.workload.name}, which took {recorded.seconds:.1f} s on {len(recorded.pool)} replicas"
     else:
         raise InputError(

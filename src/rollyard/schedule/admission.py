@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import numpy as np
 
-from rollyard.schedule.policy import serves
 from rollyard.schedule.state import NORM_ORDER, GroupState, PoolState, SampleState
 from rollyard.types import Role
 
@@ -15,9 +14,7 @@ from rollyard.types import Role
 # episode in a tool call before those of one that finished later.
 AGENT_ADMIT_SHARE = 0.85  # of the cache, which a new episode must fit in, with the expected growth of all
 AGENT_PREEMPT_SHARE = 0.92  # of the cache, past which episodes are preempted
-PREEMPT_GROWTH_SHARE = (
-    0.3  # of the expected growth, counted toward that: preemption is cheaper while a context is small
-)
+PREEMPT_GROWTH_SHARE = 0.3  # of the expected growth, which counts toward that: small contexts are cheap to preempt
 PREFILL_WEIGHT = 100  # in choosing whom to preempt, a second of prefill counts as this many seconds of lateness
 TTL_PREFILLS = 2.0  # how long a tool call keeps its sample's KV reserved, in prefills of a whole cache
 CHEAP_PROMPT_SHARE = 0.002  # of a group's work, which repeating its prompt on other replicas may cost
@@ -30,20 +27,13 @@ class WaitingQueue:
     Among samples that came together, that is the longest first. Nothing overtakes the head, so nothing starves.
     """
 
-    def __init__(self, pool: PoolState, *, limit_kv: bool, spread_groups: bool, longest_first: bool) -> None:
+    def __init__(self, pool: PoolState) -> None:
         self._pool = pool
-        self._limit_kv, self._spread_groups, self._longest_first = limit_kv, spread_groups, longest_first
         self._groups: dict[GroupState, None] = {}
         self._heaps: dict[Role, list[tuple[float, int, GroupState]]] = {role: [] for role in get_args(Role)}
         self._tiebreak = itertools.count()
-        self._serving: dict[Role, np.ndarray] = {}  # for each stage, a mask of the replicas that are up and run it
-        self._blocked_at = -1  # the pool's `room_version` when the heads last found no room
         self.work_s = 0.0
         self.expected_samples = 0  # announced but not submitted; each is taken to be like the one being assigned
-
-    def pool_changed(self) -> None:
-        self._serving.clear()
-        self._blocked_at = -1
 
     def add(self, samples: list[SampleState]) -> None:
         for sample in samples:
@@ -58,7 +48,7 @@ class WaitingQueue:
     def remove(self, sample: SampleState) -> None:
         if sample in sample.group.waiting:
             self._dequeue(sample.group, [sample])
-            self._blocked_at = -1
+            self._pool.may_admit = True
 
     def reorder(self) -> None:
         """Rebuild the order and the sum of work after a new forecast."""
@@ -71,17 +61,17 @@ class WaitingQueue:
     def admit(self) -> list[SampleState]:
         """Assign samples from the head of each stage's queue until one does not fit, and return them."""
         admitted: list[SampleState] = []
-        if self._blocked_at == self._pool.room_version:
+        if not self._pool.may_admit:
             return admitted
-        self._blocked_at = self._pool.room_version
+        self._pool.may_admit = False
         for stage, heap in self._heaps.items():
             while heap:
                 priority, _, group = heap[0]
                 waiting = [sample for sample in group.waiting if sample.ticket and sample.ticket.stage == stage]
                 if not waiting:
                     heapq.heappop(heap)
-                elif self._priority(waiting[0]) > priority:  # the entry is out of date
-                    heapq.heapreplace(heap, (self._priority(waiting[0]), next(self._tiebreak), group))
+                elif waiting[0].latest_start > priority:  # the entry is out of date
+                    heapq.heapreplace(heap, (waiting[0].latest_start, next(self._tiebreak), group))
                 elif assigned := self._assign(group, waiting, stage):
                     self._dequeue(group, assigned)
                     admitted += assigned
@@ -92,15 +82,12 @@ class WaitingQueue:
     def _prompt_s(self, group: GroupState) -> float:
         return self._pool.model.costs.prefill_s(group.shared_tokens, group.prompt_tokens)
 
-    def _priority(self, sample: SampleState) -> float:
-        return sample.deadline - sample.worst_case_s if self._longest_first else sample.deadline
-
     def _push(self, group: GroupState) -> None:
-        self._blocked_at = -1
-        group.waiting.sort(key=self._priority)
+        self._pool.may_admit = True
+        group.waiting.sort(key=lambda sample: sample.latest_start)
         heads = {sample.ticket.stage: sample for sample in reversed(group.waiting) if sample.ticket}
         for stage, head in heads.items():
-            heapq.heappush(self._heaps[stage], (self._priority(head), next(self._tiebreak), group))
+            heapq.heappush(self._heaps[stage], (head.latest_start, next(self._tiebreak), group))
 
     def _dequeue(self, group: GroupState, samples: list[SampleState]) -> None:
         removed = set(samples)
@@ -114,25 +101,25 @@ class WaitingQueue:
         """Assign as many of a group's waiting samples as should go to one replica together, and return them."""
         pool, head = self._pool, waiting[0]
         avoid = head.ticket.avoid if head.ticket else None
-        eligible = self._eligible(stage, avoid)
+        serving = pool.serving(stage)
         usable = pool.kv_limit if group.length.distribution.single_turn else AGENT_ADMIT_SHARE * pool.kv_limit
-        room = np.full(len(pool.up), np.inf)
-        if self._limit_kv:  # an empty replica takes anything, or a sample that fits nowhere would never start
-            room = np.where(pool.num_seqs > 0, usable - pool.kv_tokens - pool.reserved_tokens(), room)
-            eligible = eligible & (room >= head.tokens + head.growth_tokens) & (pool.num_seqs < pool.max_seqs)
+        free = usable - pool.kv_tokens - pool.reserved_tokens()
+        # An empty replica takes anything, or a sample that fits nowhere would never start.
+        room = np.where(pool.num_seqs > 0, free, np.inf)
+        eligible = serving & (room >= head.tokens + head.growth_tokens) & (pool.num_seqs < pool.max_seqs)
+        if avoid is not None and serving.sum() > 1:
+            eligible &= np.arange(len(serving)) != avoid
         if not eligible.any():
             return []
-        most = math.ceil(group.open_samples / self._replicas_for(group, head.work_s, stage))
+        most = math.ceil(group.open_samples / self._replicas_for(group, head.work_s, int(serving.sum())))
         samples = [sample for sample in waiting if sample.ticket and sample.ticket.avoid == avoid][:most]
         needs = list(itertools.accumulate(sample.tokens + sample.growth_tokens for sample in samples))
-        replica = self._choose_replica(samples, stage, needs, eligible, room, spread=most < group.open_samples)
+        replica = self._choose_replica(samples, serving, needs, eligible, room, spread=most < group.open_samples)
         if replica is None:
             return []
-        if self._limit_kv:
-            free = room[replica] if pool.num_seqs[replica] else usable[replica]
-            free -= group.prompt_tokens - pool.held_tokens(group, replica)
-            fitting = min(sum(tokens <= free for tokens in needs), pool.max_seqs[replica] - pool.num_seqs[replica])
-            samples = samples[: max(math.ceil(fitting), 1)]
+        free_tokens = free[replica] - (group.prompt_tokens - pool.held_tokens(group, replica))
+        fitting = min(sum(tokens <= free_tokens for tokens in needs), pool.max_seqs[replica] - pool.num_seqs[replica])
+        samples = samples[: max(math.ceil(fitting), 1)]
         prefill_s = pool.model.costs.prefill_s(pool.cached_tokens(group, replica), group.prompt_tokens)
         samples[0].work_s += prefill_s
         self.work_s += prefill_s
@@ -140,16 +127,10 @@ class WaitingQueue:
             pool.assign(sample, replica)
         return samples
 
-    def _eligible(self, stage: Role, avoid: int | None) -> np.ndarray:
-        if stage not in self._serving:
-            self._serving[stage] = self._pool.up & np.array([serves(r.role, stage) for r in self._pool.replicas], bool)
-        mask = self._serving[stage]
-        return mask & (np.arange(len(mask)) != avoid) if avoid is not None and mask.sum() > 1 else mask
-
     def _choose_replica(
         self,
         samples: list[SampleState],
-        stage: Role,
+        serving: np.ndarray,
         needs: list[float],
         eligible: np.ndarray,
         room: np.ndarray,
@@ -166,7 +147,7 @@ class WaitingQueue:
         finish_s = pool.finish_s()
         if self.expected_samples:  # no replica will stay idle
             finish_s = np.maximum(finish_s, tail ** (1 / NORM_ORDER))
-        balanced_s = pool.balanced_s(finish_s, self._serving[stage], self.work_s + self.expected_samples * sample_s)
+        balanced_s = pool.balanced_s(finish_s, serving, self.work_s + self.expected_samples * sample_s)
         ends_s = slowness * (pool.work_s + work_s + (np.maximum(pool.tail, 0) + tail) ** (1 / NORM_ORDER))
         if spread:
             for replica, siblings in group.samples_on.items():
@@ -191,21 +172,18 @@ class WaitingQueue:
                 choices.append((loss_s, end_s, replica))
         return min(choices)[2] if choices else None
 
-    def _replicas_for(self, group: GroupState, sample_s: float, stage: Role) -> int:
+    def _replicas_for(self, group: GroupState, sample_s: float, replicas: int) -> int:
         """Return over how many replicas to spread a group: several if it outweighs one's share or its prompt is cheap.
 
         Siblings tend to be long or short together, so spreading them evens out lengths that are not known yet.
         """
-        if not self._spread_groups:
-            return 1
         prompt_s, work_s = self._prompt_s(group), sample_s * group.open_samples
-        replicas = int(self._serving[stage].sum())
         share_s = (float(self._pool.work_s.sum()) + self.work_s + self.expected_samples * sample_s) / replicas
         return min(max(round((prompt_s + work_s) / share_s), int(CHEAP_PROMPT_SHARE * work_s / prompt_s), 1), replicas)
 
 
-def preempt(pool: PoolState) -> int:
-    """Unassign the episodes that are cheapest to recompute wherever a cache would overflow, and return how many.
+def preempt(pool: PoolState) -> None:
+    """Unassign the episodes that are cheapest to recompute wherever a cache would overflow.
 
     A running episode finishes its turn first. Single turns are left to the engine, whose own preemption does as well.
     """
@@ -214,11 +192,10 @@ def preempt(pool: PoolState) -> int:
         needed = pool.kv_tokens[replicas] + PREEMPT_GROWTH_SHARE * pool.reserved_tokens(replicas)
         return needed > AGENT_PREEMPT_SHARE * pool.kv_limit[replicas]
 
-    preempted, costs = 0, pool.model.costs
     for replica in np.flatnonzero(overflows(slice(None))).tolist():
         assigned = pool.replicas[replica].claims
         loss_s = {
-            sample: sample.worst_case_s - sample.deadline + PREFILL_WEIGHT * costs.prefill_s(0, sample.tokens)
+            sample: PREFILL_WEIGHT * pool.model.costs.prefill_s(0, sample.tokens) - sample.latest_start
             for sample in assigned
             if not sample.group.length.distribution.single_turn and not sample.aborting
         }
@@ -229,8 +206,6 @@ def preempt(pool: PoolState) -> int:
             if len(assigned) == 1 or not overflows(replica):
                 break
             pool.unassign(sample)
-            preempted += 1
-    return preempted
 
 
 def expire_idle(pool: PoolState, samples: list[SampleState], now: float) -> None:

@@ -14,18 +14,18 @@ import numpy as np
 
 # Four quantiles with these weights stand in for a sample's remaining length. The last keeps the tail in view.
 QUANTILE_WEIGHTS = np.array([0.35, 0.35, 0.24, 0.06])
-PRIOR_BETWEEN, PRIOR_GROUPS = 0.36, 4  # the variance between groups before any is seen, and how many it counts for
-PRIOR_WITHIN, PRIOR_SAMPLES = 0.2, 10  # the same for the variance within a group
+BETWEEN, WITHIN = 0.36, 0.2  # the variances between groups' means and within a group; learning them gains nothing
 HISTORY_GROUPS = 200  # about how many finished groups count, since lengths drift during training
 HISTORY_TURNS = 1000
 MAX_REMEMBERED_PROMPTS = 200_000
 
 # Tables of the standard normal distribution, since numpy has neither erf nor its inverse.
-_SURVIVAL = np.array([math.erfc(z / math.sqrt(2)) / 2 for z in np.linspace(-6, 6, 241)])
+_Z = np.linspace(-6, 6, 241)
+_SURVIVAL = np.array([math.erfc(z / math.sqrt(2)) / 2 for z in _Z])
 _LOG_SURVIVAL = np.log(_SURVIVAL)
+_HAZARD = np.array([NormalDist().pdf(z) for z in _Z]) / _SURVIVAL
 _MIDPOINTS = QUANTILE_WEIGHTS.cumsum() - QUANTILE_WEIGHTS / 2
 _QUANTILES_ABOVE = np.array([[-NormalDist().inv_cdf(above * (1 - q)) for q in _MIDPOINTS] for above in _SURVIVAL])
-_GRID = np.linspace(-3.5, 3.5, 15)
 
 
 @dataclass(slots=True, eq=False)
@@ -33,17 +33,11 @@ class LengthDistribution:
     """What is known of all samples that have about the same budget, and are either single turns or episodes."""
 
     single_turn: bool
-    initial_mean: float
     mean: float
+    # Decayed sums over the first guess and the finished groups: of their means times their precisions, and of those.
+    weighted_sum: float
+    precision: float = 1.0
     mean_variance: float = 1.0  # how uncertain `mean` is
-    between: float = PRIOR_BETWEEN  # the variance of the groups' means
-    within: float = PRIOR_WITHIN  # the variance of samples around their group's mean
-    # Decayed sums over finished groups.
-    groups: float = 0.0
-    sum_of_means: float = 0.0
-    sum_of_squared_means: float = 0.0
-    degrees_of_freedom: float = 0.0
-    squared_deviations: float = 0.0
     # Decayed sums over turns that ended in a tool call.
     tool_calls: float = 0.0
     generated_tokens: float = 1.0
@@ -60,25 +54,27 @@ class LengthDistribution:
 
 @dataclass(slots=True, eq=False)
 class GroupLength:
-    """The estimate of one group's mean length, and sums over its finished samples."""
+    """The estimate of one group's mean length, and the count and the sum of its finished samples' lengths."""
 
     distribution: LengthDistribution
-    mean: float
-    variance: float
-    earlier_count: float = 0.0  # how many samples of earlier epochs count
-    earlier_total: float = 0.0
-    count: int = 0
+    count: float = 0.0
     total: float = 0.0
-    squares: float = 0.0
+    mean: float = 0.0
+    variance: float = 0.0
 
     def record(self, tokens: int, truncated: bool) -> None:
         # As a logarithm, an episode that ends before its first tool call would look far more extreme than it is.
         calls = self.distribution.tool_calls
         floor = 1.5 * self.distribution.tool_tokens / calls if calls else 0
-        length = math.log(max(tokens, floor, 1)) + (0.25 if truncated else 0)  # a truncated one would have gone on
         self.count += 1
-        self.total += length
-        self.squares += length * length
+        self.total += math.log(max(tokens, floor, 1)) + (0.25 if truncated else 0)  # a truncated one would have gone on
+
+    def estimate(self, count: float, total: float) -> None:
+        """Set the posterior mean and variance, given lengths with this count and this sum."""
+        prior = self.distribution
+        prior_share = WITHIN / (WITHIN + count * BETWEEN)
+        self.mean = prior_share * (prior.mean + total * BETWEEN / WITHIN)
+        self.variance = prior_share * BETWEEN + prior_share**2 * prior.mean_variance
 
 
 class LengthPredictor:
@@ -92,17 +88,14 @@ class LengthPredictor:
         key = (budget.bit_length(), single_turn)
         if key not in self._distributions:
             guess = math.log(min(budget / 4, 8000))  # people set a budget at a few times the usual length
-            self._distributions[key] = LengthDistribution(single_turn, initial_mean=guess, mean=guess)
+            self._distributions[key] = LengthDistribution(single_turn, mean=guess, weighted_sum=guess)
         return self._distributions[key]
 
     def open_group(self, key: int, prior: LengthDistribution) -> GroupLength:
         """Return a new group's estimate, which starts from its prompt's lengths in earlier epochs."""
-        group = GroupLength(prior, prior.mean, prior.between + prior.mean_variance)
-        if key in self._earlier:
-            count, offset = self._earlier[key]
-            group.earlier_count, group.earlier_total = count, count * (prior.mean + offset)
-            group.variance = 1 / (1 / group.variance + count / prior.within)
-            group.mean += offset * count / prior.within * group.variance
+        count, offset = self._earlier.get(key, (0.0, 0.0))
+        group = GroupLength(prior, count=count, total=count * (prior.mean + offset))
+        group.estimate(group.count, group.total)
         return group
 
     def close_group(self, key: int, group: GroupLength) -> None:
@@ -110,16 +103,10 @@ class LengthPredictor:
         if not group.count:
             return
         prior, mean = group.distribution, group.total / group.count
-        decay = 1 - 1 / HISTORY_GROUPS
-        prior.groups = decay * prior.groups + 1
-        prior.sum_of_means = decay * prior.sum_of_means + mean
-        prior.sum_of_squared_means = decay * prior.sum_of_squared_means + mean * mean - prior.within / group.count
-        prior.degrees_of_freedom = decay * prior.degrees_of_freedom + group.count - 1
-        prior.squared_deviations = decay * prior.squared_deviations + group.squares - group.total * mean
-        deviations = prior.squared_deviations + PRIOR_SAMPLES * PRIOR_WITHIN
-        prior.within = max(deviations / (prior.degrees_of_freedom + PRIOR_SAMPLES), 0.005)
-        count = group.count + group.earlier_count
-        self._earlier[key] = min(count / 2, 6), (group.total + group.earlier_total) / count - prior.mean
+        decay, precision = 1 - 1 / HISTORY_GROUPS, 1 / (BETWEEN + WITHIN / group.count)
+        prior.precision = decay * prior.precision + precision
+        prior.weighted_sum = decay * prior.weighted_sum + precision * mean
+        self._earlier[key] = min(group.count / 2, 6), mean - prior.mean
         self._earlier.move_to_end(key)
         if len(self._earlier) > MAX_REMEMBERED_PROMPTS:
             self._earlier.popitem(last=False)
@@ -128,54 +115,20 @@ class LengthPredictor:
         """Fit every open group, given each open sample's group and its tokens so far."""
         indices = {group: index for index, group in enumerate(groups)}
         owner, tokens = np.array([(indices[group], tokens) for group, tokens in samples]).T
-        # A group's open samples are taken as so many copies of its longest.
-        longest = np.ones(len(groups))
-        np.maximum.at(longest, owner, tokens)
-        copies = np.bincount(owner, (tokens / longest[owner]) ** 2, len(groups))
-        count, total = np.array([(g.count + g.earlier_count, g.total + g.earlier_total) for g in groups]).T
-        mean, variance = np.empty((2, len(groups)))
+        count, total, mean = np.array([(group.count, group.total, group.mean) for group in groups]).T
+        # This is a step of Newton's method, in which a lower bound counts as a fraction of a sample that is longer.
+        bound, sigma = np.log(np.maximum(tokens, 1)), math.sqrt(WITHIN)
+        index = _table_index((bound - mean[owner]) / sigma)
+        z, hazard = _Z[index], _HAZARD[index]
+        fraction, length = hazard * (hazard - z), bound + sigma * (1 / (hazard - z) - z)
+        count += np.bincount(owner, fraction, len(groups))
+        total += np.bincount(owner, fraction * length, len(groups))
         for prior in dict.fromkeys(group.distribution for group in groups):
-            own = np.array([group.distribution is prior for group in groups])
-            for _ in range(2):
-                mean[own], variance[own] = _fit(prior, count[own], total[own], np.log(longest[own]), copies[own])
-        for group, new_mean, new_variance in zip(groups, mean.tolist(), variance.tolist(), strict=True):
-            group.mean, group.variance = new_mean, new_variance
-
-
-def _fit(
-    prior: LengthDistribution, count: np.ndarray, total: np.ndarray, bound: np.ndarray, copies: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each group's posterior mean and variance, and move their distribution one step toward them."""
-    between, within = prior.between, prior.within
-    # The finished samples alone give a normal posterior. The lower bounds skew it, so it is summed over a grid.
-    spread = (1 / between + count / within) ** -0.5
-    centre = (prior.mean / between + total / within) * spread**2
-    shift = np.maximum(bound - centre, 0) * copies / (copies + within / spread**2)
-    grid = (centre + shift)[:, None] + spread[:, None] * _GRID
-    density = copies[:, None] * _log_survival((bound[:, None] - grid) / math.sqrt(within))
-    density -= ((grid - centre[:, None]) / spread[:, None]) ** 2 / 2
-    density = np.exp(density - density.max(1, keepdims=True))
-    density /= density.sum(1, keepdims=True)
-    mean = (density * grid).sum(1)
-    variance = (density * (grid - mean[:, None]) ** 2).sum(1).clip(1e-4, between)
-    # This is a step of Fisher scoring, in which a group counts for as much as is known of it.
-    known, finished = 1 - variance / between, prior.groups * between / (between + within / 4)
-    offsets = mean - prior.mean
-    finished_offset = prior.sum_of_means / max(prior.groups, 1e-9) - prior.mean
-    weight = between + finished + float(known.sum())
-    step = (between * (prior.initial_mean - prior.mean) + finished * finished_offset + float(offsets.sum())) / weight
-    excess = float(((offsets - known * step) ** 2 + variance - between).sum()) + PRIOR_GROUPS * (
-        PRIOR_BETWEEN - between
-    )
-    excess += (
-        prior.sum_of_squared_means - 2 * prior.mean * prior.sum_of_means + prior.groups * (prior.mean**2 - between)
-    )
-    change = excess / (float((known**2).sum()) + prior.groups + PRIOR_GROUPS + float(np.abs(offsets).sum()))
-    step = max(min(step, 1.0), -1.0)
-    prior.between = min(max(between + change, between / 1.5, 0.01), between * 1.5, 4.0)
-    prior.mean += step
-    prior.mean_variance = between / weight
-    return mean + (1 - known) * step, variance + (1 - known) ** 2 * prior.mean_variance
+            weights = np.array([group.distribution is prior for group in groups]) / (WITHIN + count * BETWEEN)
+            prior.mean_variance = 1 / (prior.precision + float(weights @ count))
+            prior.mean = prior.mean_variance * (prior.weighted_sum + float(weights @ total))
+        for group, group_count, group_total in zip(groups, count.tolist(), total.tolist(), strict=True):
+            group.estimate(group_count, group_total)
 
 
 def _table_index(z: np.ndarray) -> np.ndarray:

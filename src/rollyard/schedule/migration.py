@@ -21,8 +21,7 @@ SPEED_WEIGHT = 0.25  # in ranking targets, a replica's slowness counts for this 
 def rebalance(pool: PoolState, waiting_s: float, review_s: float) -> list[SampleState]:
     """Reassign samples, and return them. `waiting_s` is the work that is not assigned yet."""
     migrated: list[SampleState] = []
-    for role in {replica.role for replica in pool.replicas}:
-        among = pool.up & [replica.role == role for replica in pool.replicas]
+    for among in (pool.serving("both"), pool.serving("prefill")):
         peers = np.flatnonzero(among)
         if len(peers) < 2:
             continue

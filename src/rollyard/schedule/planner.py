@@ -5,12 +5,11 @@ Every open sample is either assigned to a replica, where its requests start at o
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
 
-from rollyard.schedule import admission, migration, progress
+from rollyard.schedule import admission, migration
 from rollyard.schedule.costs import Costs
 from rollyard.schedule.lengths import LengthDistribution, LengthPredictor
-from rollyard.schedule.policy import Policy, Ticket, serves
+from rollyard.schedule.policy import Policy, Ticket
 from rollyard.schedule.prefixes import PrefixTable
 from rollyard.schedule.state import GroupState, PoolState, SampleState
 from rollyard.types import Load, Role
@@ -23,52 +22,24 @@ MIN_REVIEW_S, MAX_REVIEW_S = 0.1, 2.0
 REVIEW_S_PER_SAMPLE, MAX_BUSY_REVIEW_S = 1e-3, 10.0
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Mechanisms:
-    """Switches with which benchmarks and tests measure what each mechanism gains."""
-
-    admission: bool = True
-    preemption: bool = True
-    shared_prefixes: bool = True
-    spreading: bool = True
-    lengths: bool = True
-    longest_first: bool = True
-    migration: bool = True
-    costs: bool = True
-
-
 class Planner(Policy):
     """Forecasts when each replica will finish, and admits, preempts and migrates samples to lower the latest."""
 
-    def __init__(self, mechanisms: Mechanisms | None = None) -> None:
-        self._enabled = enabled = mechanisms or Mechanisms()
+    def __init__(self) -> None:
         self.ledger = PoolState()
-        self.preemptions = 0
         self._lengths = LengthPredictor()
         self._prefixes = PrefixTable()
-        self._queue = admission.WaitingQueue(
-            self.ledger,
-            limit_kv=enabled.admission,
-            spread_groups=enabled.spreading,
-            longest_first=enabled.longest_first,
-        )
+        self._queue = admission.WaitingQueue(self.ledger)
         self._samples: dict[Hashable, SampleState] = {}
         self._groups: dict[tuple[int, LengthDistribution], GroupState] = {}
         self._submitted: list[SampleState] = []  # since the last `decide`
 
     def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
-        self.ledger.resize(replica + 1)
-        state = self.ledger.replicas[replica]
-        state.capacity.reported_tokens = kv_tokens
-        state.role = "prefill" if role == "prefill" else "both"
-        state.written_tokens += 1e9  # whatever it had cached is gone
-        self.ledger.up[replica] = True
-        self.ledger.update_limits(replica)
-        self._queue.pool_changed()
+        self.ledger.join(replica, kv_tokens, prefill_only=role == "prefill")
 
     def leave(self, replica: int) -> None:
         self.ledger.up[replica] = False
-        self._queue.pool_changed()
+        self.ledger.may_admit = True
 
     def observe(self, replica: int, load: Load) -> None:
         if replica < len(self.ledger.replicas) and load.kv_used is not None and load.running is not None:
@@ -106,23 +77,21 @@ class Planner(Policy):
         self._submitted.append(sample)
 
     def decide(self, now: float) -> list[Ticket]:
-        pool = self.ledger
         assigned, unassigned = [], []
         for sample in dict.fromkeys(self._submitted):
             if (ticket := sample.ticket) is None:
                 continue
             replica = sample.assigned_to
-            usable = replica is not None and pool.up[replica] and serves(pool.replicas[replica].role, ticket.stage)
-            if usable and replica != ticket.avoid:
+            if replica is not None and replica != ticket.avoid and self.ledger.serving(ticket.stage)[replica]:
                 assigned.append(sample)
             else:
-                pool.unassign(sample)
+                self.ledger.unassign(sample)
                 unassigned.append(sample)
         self._submitted.clear()
         if unassigned:
             for sample in unassigned:
                 self._look_up_prefixes(sample.group)
-            pool.forecast(unassigned, self._enabled.lengths)
+            self.ledger.forecast(unassigned)
             self._queue.add(unassigned)
         return [self._start(now, sample) for sample in assigned + self._queue.admit()]
 
@@ -136,7 +105,7 @@ class Planner(Policy):
                 hit = cached_tokens > sample.expected_hit_tokens - HIT_SLACK_TOKENS
                 state.capacity.record_cache_lookup(hit, sample.eviction_bound)
             sample.written_at_pause, sample.eviction_bound = state.written_tokens, None
-            state.finished_tokens = max(state.finished_tokens, progress.count_new_tokens(self.ledger, sample))
+            state.finished_tokens = max(state.finished_tokens, self.ledger.count_new_tokens(sample))
             state.work.incomplete |= not ticket.watched
             state.requests -= 1
             if not state.requests:
@@ -166,24 +135,22 @@ class Planner(Policy):
         return max(min(left_s / REVIEWS_PER_BATCH, MAX_REVIEW_S), MIN_REVIEW_S, affordable_s)
 
     def review(self, now: float) -> list[Ticket]:
-        pool, enabled = self.ledger, self._enabled
+        pool = self.ledger
         samples = [sample for sample in self._samples.values() if not sample.group.block_hashes]  # seen by `decide`
         if not (samples and pool.replicas):
             return []
-        progress.measure(pool, samples, now, learn_costs=enabled.costs, work_waits=self._queue.work_s > 0)
+        pool.measure(samples, now, work_waits=self._queue.work_s > 0)
         groups = [group.length for group in self._groups.values()]
         self._lengths.update(groups, [(sample.group.length, sample.tokens) for sample in samples])
-        pool.forecast(samples, enabled.lengths, update_totals=True)
+        pool.forecast(samples, update_totals=True)
         admission.expire_idle(pool, samples, now)
         self._queue.reorder()
         to_abort = []
-        if enabled.migration:
-            for sample in migration.rebalance(pool, self._queue.work_s, self.review_s or 0):
-                if (ticket := sample.ticket) and ticket.replica is not None and not sample.aborting:
-                    sample.aborting = True
-                    to_abort.append(ticket)
-        if enabled.admission and enabled.preemption:
-            self.preemptions += admission.preempt(pool)
+        for sample in migration.rebalance(pool, self._queue.work_s, self.review_s or 0):
+            if (ticket := sample.ticket) and ticket.replica is not None and not sample.aborting:
+                sample.aborting = True
+                to_abort.append(ticket)
+        admission.preempt(pool)
         return to_abort
 
     def hardware(self, replica: int) -> tuple[Costs, int | None]:
@@ -207,7 +174,7 @@ class Planner(Policy):
             return
         shared, group.prompt = self._prefixes.lookup(group.block_hashes, group.prompt_tokens)
         group.block_hashes = []
-        if shared and self._enabled.shared_prefixes:
+        if shared:
             group.shared_prefix = shared
             shared.open_groups += 1
             if group.prefix_hint is not None:

@@ -7,11 +7,6 @@ from dataclasses import dataclass
 from rollyard.types import Load, Role, Tokens
 
 
-def serves(role: Role, stage: Role) -> bool:
-    """A prefill replica runs only the prefill stage of requests, and no other replica runs that stage."""
-    return (role == "prefill") == (stage == "prefill")
-
-
 @dataclass(slots=True, eq=False)
 class Ticket:
     """One request that needs a replica. A sample has one at a time, and a group may gain samples at any time."""

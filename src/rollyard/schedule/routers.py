@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Hashable
 
-from rollyard.schedule.policy import Policy, Ticket, serves
+from rollyard.schedule.policy import Policy, Ticket
 from rollyard.types import Role
 
 
@@ -16,7 +16,7 @@ class Router(Policy):
     """
 
     def __init__(self) -> None:
-        self._roles: dict[int, Role] = {}
+        self._prefill_only: dict[int, bool] = {}  # for each replica that is up
         self._waiting: dict[Ticket, None] = {}
         self._sticky: dict[Hashable, int] = {}
         self.in_flight: Counter[int] = Counter()
@@ -26,10 +26,10 @@ class Router(Policy):
         """Return one of these replicas for a sample's first request."""
 
     def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
-        self._roles = dict(sorted((self._roles | {replica: role}).items()))
+        self._prefill_only = dict(sorted((self._prefill_only | {replica: role == "prefill"}).items()))
 
     def leave(self, replica: int) -> None:
-        self._roles.pop(replica, None)
+        self._prefill_only.pop(replica, None)
 
     def submit(self, now: float, ticket: Ticket) -> None:
         self._waiting[ticket] = None
@@ -37,7 +37,7 @@ class Router(Policy):
     def decide(self, now: float) -> list[Ticket]:
         started = []
         for ticket in list(self._waiting):
-            eligible = [replica for replica, role in self._roles.items() if serves(role, ticket.stage)]
+            eligible = [replica for replica, only in self._prefill_only.items() if only == (ticket.stage == "prefill")]
             if eligible := [replica for replica in eligible if replica != ticket.avoid] or eligible:
                 previous = self._sticky.get(ticket.sample)
                 ticket.replica = previous if previous in eligible else self.pick(ticket, eligible)

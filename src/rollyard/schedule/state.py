@@ -12,7 +12,7 @@ import numpy as np
 
 from rollyard.schedule.capacity import Capacity
 from rollyard.schedule.costs import CostModel, WorkCounter
-from rollyard.schedule.lengths import QUANTILE_WEIGHTS, GroupLength, remaining_quantiles, survival
+from rollyard.schedule.lengths import QUANTILE_WEIGHTS, WITHIN, GroupLength, remaining_quantiles, survival
 from rollyard.schedule.policy import Ticket
 from rollyard.schedule.prefixes import Prefix
 from rollyard.types import Role
@@ -26,6 +26,10 @@ GROWTH_SHARE, AGENT_GROWTH_SHARE = 0.5, 1.0
 MAX_RESERVED_SHARE = 0.4  # of a cache; growth beyond that is too far ahead to leave KV idle for
 IDLE_TOOL_SHARE = 0.5  # the share of a sample's tool time that its replica cannot fill with other work
 SIBLING_WORK_FACTOR = 4  # a sample's worst case counts its work this often, to stand for that of its siblings
+
+TIMING_STEPS = 64  # tokens arrive in bursts, so a timing needs several of those
+CHUNK_TOKENS = 512  # no engine prefills less than this in a step
+STALL_STEPS = 48  # a request that gets no token in this many decode steps is waiting at the engine
 
 
 @dataclass(slots=True, eq=False)
@@ -80,12 +84,15 @@ class SampleState:
     def context_tokens(self) -> int:
         return self.group.prompt_tokens + self.tokens
 
+    @property
+    def latest_start(self) -> float:
+        return self.deadline - self.worst_case_s
+
 
 @dataclass(slots=True, eq=False)
 class ReplicaState:
     """What the planner knows of one replica, beyond its entries in the arrays of `PoolState`."""
 
-    role: Role = "both"
     capacity: Capacity = field(default_factory=Capacity)
     claims: dict[SampleState, None] = field(default_factory=dict)  # the assigned samples, in order
     requests: int = 0
@@ -102,8 +109,9 @@ class PoolState:
     def __init__(self) -> None:
         self.model = CostModel()
         self.replicas: list[ReplicaState] = []
-        self.room_version = 0  # rises whenever a replica may have gained room
+        self.may_admit = False  # whether the queue's heads or the room for them have changed since they last waited
         self.up = np.zeros(0, bool)
+        self.prefill_only = np.zeros(0, bool)
         self.kv_limit: np.ndarray = np.zeros(0)
         self.max_seqs: np.ndarray = np.zeros(0)
         # These are sums over the assigned samples.
@@ -113,17 +121,26 @@ class PoolState:
         self.work_s: np.ndarray = np.zeros(0)
         self.tail: np.ndarray = np.zeros(0)
 
-    def resize(self, size: int) -> None:
-        if (added := size - len(self.replicas)) > 0:
+    def join(self, replica: int, kv_tokens: int | None, prefill_only: bool) -> None:
+        if (added := replica + 1 - len(self.replicas)) > 0:
             self.replicas += (ReplicaState() for _ in range(added))
-            for name in ("up", "kv_limit", "max_seqs", "num_seqs", "kv_tokens", "growth_tokens", "work_s", "tail"):
-                setattr(self, name, np.append(array := getattr(self, name), np.zeros(added, array.dtype)))
             self.model.add_replicas(added)
+            for name, array in vars(self).items():
+                if isinstance(array, np.ndarray):
+                    setattr(self, name, np.pad(array, (0, added)))
+        self.up[replica], self.prefill_only[replica] = True, prefill_only
+        self.replicas[replica].capacity.reported_tokens = kv_tokens
+        self.replicas[replica].written_tokens += 1e9  # whatever it had cached is gone
+        self.update_limits(replica)
+
+    def serving(self, stage: Role) -> np.ndarray:
+        """Return a mask of the replicas that are up and run this stage of a request."""
+        return self.up & (self.prefill_only if stage == "prefill" else ~self.prefill_only)
 
     def update_limits(self, replica: int) -> None:
         capacity = self.replicas[replica].capacity
         self.kv_limit[replica], self.max_seqs[replica] = capacity.kv_tokens, capacity.max_seqs
-        self.room_version += 1
+        self.may_admit = True
 
     def finish_s(self) -> np.ndarray:
         """Return when each replica will be done. Its samples share steps, so only the longest one's steps count."""
@@ -173,7 +190,7 @@ class PoolState:
         group, state = sample.group, self.replicas[replica]
         sample.assigned_to = None
         del state.claims[sample]
-        self.room_version += 1
+        self.may_admit = True
         group.samples_on[replica] -= 1
         if not group.samples_on[replica]:
             del group.samples_on[replica]
@@ -191,7 +208,92 @@ class PoolState:
         self.tail[replica] += sign * sample.tail
         self.num_seqs[replica] += sign
 
-    def forecast(self, samples: list[SampleState], use_lengths: bool, update_totals: bool = False) -> None:
+    def count_new_tokens(self, sample: SampleState) -> int:
+        """Account for the tokens that the sample's request has made since the last call, and return their number."""
+        ticket = sample.ticket
+        assert ticket and ticket.replica is not None
+        new = ticket.made - sample.counted
+        if new <= 0:
+            return 0
+        state, context = self.replicas[ticket.replica], sample.context_tokens
+        if not sample.counted:  # the first token shows that the prefill is done
+            start = min(sample.cached_tokens, context)
+            state.written_tokens += context - start
+            if not ticket.split:
+                state.work.tokens += context - start
+                state.work.pairs += (context - start) * (start + context) / 2
+                state.decode_steps -= (context - start) / CHUNK_TOKENS
+        state.work.tokens += new
+        state.work.reads += new * (context + new / 2)
+        state.written_tokens += new
+        sample.counted = ticket.made
+        sample.cached_on = ticket.replica
+        sample.stalled_since = None
+        sample.tokens += new
+        sample.turn_tokens += new
+        sample.budget -= new
+        if sample.assigned_to is not None:
+            self.kv_tokens[sample.assigned_to] += new
+        if sample.assigned_to == ticket.replica:
+            sample.cached_tokens = context + new
+        return new
+
+    def measure(self, samples: list[SampleState], now: float, work_waits: bool) -> None:
+        """Count all progress since the last review, and update the replicas' capacities and the cost model from it."""
+        size = len(self.replicas)
+        # A request that ran through the whole interval made a token in each step. Others only give a lower bound.
+        exact_steps, min_steps = [0] * size, [0] * size
+        running, stalled, kv_tokens = [0] * size, [0] * size, [0.0] * size
+        for sample in samples:
+            ticket = sample.ticket
+            if ticket is None or (replica := ticket.replica) is None:
+                continue
+            state, group = self.replicas[replica], sample.group
+            if not ticket.watched:
+                state.work.incomplete = True
+                continue
+            steps = exact_steps if sample.counted else min_steps
+            if new := self.count_new_tokens(sample):
+                if new > steps[replica]:
+                    steps[replica] = new
+            elif (
+                sample.stalled_since is not None
+                and state.decode_steps - sample.stalled_since > STALL_STEPS + sample.context_tokens / CHUNK_TOKENS
+            ):
+                stalled[replica] += not ticket.split
+                continue
+            if sample.counted:
+                running[replica] += 1
+                siblings = group.samples_on.get(replica, 1)
+                kv_tokens[replica] += sample.tokens + (group.prompt_tokens - group.shared_tokens) / siblings
+        timings = {}
+        for replica, state in enumerate(self.replicas):
+            made = exact_steps[replica] or max(min_steps[replica], state.finished_tokens)
+            state.finished_tokens = 0
+            state.decode_steps += made
+            if running[replica]:
+                state.capacity.record_batch(running[replica], kv_tokens[replica], stalled[replica] > 1)
+                if work_waits and not stalled[replica]:
+                    state.capacity.relax()
+                self.update_limits(replica)
+            work = state.work
+            work.steps += made
+            work.seconds += now - state.timed_at if state.requests else 0
+            state.timed_at = now
+            if work.incomplete:
+                state.work = WorkCounter()
+                if np.isnan(self.model.raw_slowness[replica]):
+                    self.model.raw_slowness[replica] = 1  # migration must not wait for a timing that will not come
+            elif made and work.steps >= (TIMING_STEPS if state.requests else 8) and work.seconds > 0:
+                timings[replica], state.work = work, WorkCounter()
+        # A stall is counted from now, since the steps above may have come before the request or its last token.
+        for sample in samples:
+            if sample.stalled_since is None and sample.ticket and sample.ticket.replica is not None:
+                sample.stalled_since = self.replicas[sample.ticket.replica].decode_steps
+        if timings:
+            self.model.fit(timings, float(np.median(self.finish_s())))
+
+    def forecast(self, samples: list[SampleState], update_totals: bool = False) -> None:
         """Set each sample's forecast. Pass either unassigned samples, or all samples and `update_totals`."""
         costs, rows = self.model.costs, []
         for sample in samples:
@@ -200,9 +302,9 @@ class PoolState:
             assigned = sample.assigned_to is not None
             rows.append(
                 (
-                    length.mean if use_lengths else prior.initial_mean,
-                    length.variance + prior.within if use_lengths else 1.0,
-                    prior.mean if use_lengths else prior.initial_mean,
+                    length.mean,
+                    length.variance + WITHIN,
+                    prior.mean,
                     sample.tokens,
                     sample.budget,
                     sample.context_tokens,

@@ -1,17 +1,21 @@
-"""Reads an output file as a workload, and as a measurement of the pool that made it."""
+"""Loads the workload that a command names. An output file also gives a measurement of the pool that made it."""
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from rollyard.bench.replica import Hardware
-from rollyard.bench.workload import Step, Task, Workload
+from rollyard.bench.shapes import SHAPES
+from rollyard.bench.simulation import predict_s
+from rollyard.bench.trace import read_trace
+from rollyard.bench.workload import Step, Workload, tasks_from_prompts
 from rollyard.errors import InputError
 from rollyard.schedule.costs import FIRST_GUESS, Costs
-from rollyard.schedule.prefixes import PrefixTable
 from rollyard.seeds import digest
-from rollyard.store.output import read_about, read_records
+from rollyard.store.output import is_output, read_about, read_records
 from rollyard.store.records import Record
 from rollyard.types import Tokens
 
@@ -26,6 +30,41 @@ class RecordedRun:
     pool: list[Hardware]  # as the scheduler had learned it by the end
     seconds: float  # in which some request was open or some tool ran
 
+    def calibrate(self) -> Hardware:
+        """Return the pool's mean replica, with its costs scaled until a replay takes as long as the run did."""
+        costs = np.exp(np.log([hardware.costs for hardware in self.pool]).mean(0))
+        kv_tokens = round(float(np.mean([hardware.kv_tokens for hardware in self.pool])))
+        attempts = []
+        for _ in range(6):
+            hardware = Hardware(Costs._make(costs.tolist()), kv_tokens)
+            ratio = max(self.seconds, 1e-6) / predict_s(self.workload, hardware, len(self.pool))
+            attempts.append((abs(ratio - 1), hardware))
+            if abs(ratio - 1) < 0.02:
+                break
+            costs *= ratio  # pauses do not scale, so it may take a few rounds
+        return min(attempts, key=lambda attempt: attempt[0])[1]
+
+
+def load_workload(
+    name: str, prompts: int | None, n: int, seed: int, max_context: int | None = None, max_pause_s: float | None = None
+) -> tuple[Workload, RecordedRun | None]:
+    """Return the workload, and the run that it came from, if any.
+
+    A recorded batch is cut or repeated to reach `prompts`, and a trace is cut to that many sessions.
+    """
+    shape, path = SHAPES.get(name.lower().replace("-", "_")), Path(name)
+    if not (shape or path.is_file()):
+        raise InputError(f"{name} is neither an output file, a trace nor a workload; those are {', '.join(SHAPES)}")
+    if not (shape or is_output(path)):
+        return read_trace(path, prompts, max_context, max_pause_s), None
+    if max_context is not None or max_pause_s is not None:
+        raise InputError(f"--max-context and --max-pause are for a trace, and {name} is none")
+    if shape:
+        return shape.workload(name, seed, prompts, n), None
+    recorded = read_recorded_run(path)
+    tasks = list(itertools.islice(itertools.cycle(recorded.workload.tasks), prompts or len(recorded.workload.tasks)))
+    return replace(recorded.workload, tasks=tasks), recorded
+
 
 def _steps(record: Record) -> list[Step]:
     runs = [(sampled, len(list(run))) for sampled, run in itertools.groupby(record.response_mask)]
@@ -39,19 +78,6 @@ def _steps(record: Record) -> list[Step]:
         context += size
         tool_tokens = size
     return steps
-
-
-def tasks_from_prompts(groups: list[tuple[Tokens, list[list[Step]]]]) -> list[Task]:
-    """Turn prompts and their samples into tasks, finding the prefixes that the prompts share."""
-    table = PrefixTable()
-    all_hashes = [table.add(index, prompt) for index, (prompt, _) in enumerate(groups)]
-    ids: dict[object, int] = {}
-    tasks = []
-    for hashes, (prompt, samples) in zip(all_hashes, groups, strict=True):
-        shared, _ = table.lookup(hashes, len(prompt))
-        prefix_id = ids.setdefault(shared, len(ids))
-        tasks.append(Task(len(prompt), samples, prefix_id=prefix_id, prefix_tokens=shared.tokens if shared else 0))
-    return tasks
 
 
 def read_recorded_run(path: Path) -> RecordedRun:
