@@ -28,7 +28,7 @@ def reward() -> float:
 
 def cpu_seconds() -> tuple[float, float]:
     """Of this process, and of its workers."""
-    workers = [child for child in psutil.Process().children() if "crew.worker" in " ".join(child.cmdline())]
+    workers = [child for child in psutil.Process().children() if "WorkerService" in " ".join(child.cmdline())]
     return time.process_time(), sum(sum(worker.cpu_times()[:2]) for worker in workers)
 
 

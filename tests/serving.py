@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import aiohttp
 
 from rollyard import Sampling
-from rollyard.api.server import Limits
+from rollyard.api.server import RequestLimits
 from rollyard.rollout.config import RolloutConfig
-from rollyard.serve.gateway import Keys, listen
-from rollyard.serve.service import Service
+from rollyard.serve.gateway import ApiKeys, listen
+from rollyard.serve.service import GatewayService
 from rollyard.store.output import read_records
 from rollyard.store.records import restore
 
 
 @dataclass
-class Served:
+class GatewayClient:
     url: str
     out: object
     http: aiohttp.ClientSession
@@ -26,14 +26,14 @@ class Served:
         return f"{self.url}/episodes/{episode}/v1"
 
     async def post(self, path, body=None, status=200, **options):
-        async with self.http.post(self.url + path, json=body, **options) as reply:
-            assert reply.status == status, await reply.text()
-            return await reply.json()
+        async with self.http.post(self.url + path, json=body, **options) as response:
+            assert response.status == status, await response.text()
+            return await response.json()
 
     async def say(self, episode, messages, status=200, **fields):
         """Returns the model's message, or the error."""
-        found = await self.post(f"/episodes/{episode}/v1/chat/completions", {"messages": messages} | fields, status)
-        return found["choices"][0]["message"] if status == 200 else found["error"]
+        body = await self.post(f"/episodes/{episode}/v1/chat/completions", {"messages": messages} | fields, status)
+        return body["choices"][0]["message"] if status == 200 else body["error"]
 
     async def finish(self, episode, status=200, **fields):
         return await self.post(f"/episodes/{episode}/finish", fields, status)
@@ -49,13 +49,10 @@ def samples_in(path):
 
 @contextlib.asynccontextmanager
 async def serving(yard, out, max_tokens=4000, keys=(None, None), thinking="keep", **settings):
-    defaults = {"mode": "new", "limits": Limits(), "episodes": 10_000, "expire_s": 600}
-    call = RolloutConfig.of(sampling=Sampling(max_tokens=max_tokens), thinking=thinking)
-    service, ready, stop = (
-        Service(out=out, call=call, keys=Keys(*keys), **defaults | settings),
-        asyncio.Event(),
-        asyncio.Event(),
-    )
+    defaults = {"mode": "new", "limits": RequestLimits(), "max_episodes": 10_000, "expire_s": 600}
+    config = RolloutConfig(sampling=Sampling(max_tokens=max_tokens), thinking=thinking)
+    service = GatewayService(out=out, config=config, keys=ApiKeys(*keys), **defaults | settings)
+    ready, stop = asyncio.Event(), asyncio.Event()
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         running = asyncio.create_task(service.run(yard, listener, ready.set, stop))
@@ -64,7 +61,7 @@ async def serving(yard, out, max_tokens=4000, keys=(None, None), thinking="keep"
             await ready.wait()
             if not running.done():
                 async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-                    yield Served(url, out, http)
+                    yield GatewayClient(url, out, http)
         finally:
             stop.set()
             await running
@@ -72,9 +69,9 @@ async def serving(yard, out, max_tokens=4000, keys=(None, None), thinking="keep"
 
 def address(process):
     """Of a `rollyard serve` that has been started, once it is ready."""
-    found = re.search(r"serving on (\S+);", process.stdout.readline())
-    assert found, process.stderr.read()
-    return found[1]
+    match = re.search(r"serving on (\S+);", process.stdout.readline())
+    assert match, process.stderr.read()
+    return match[1]
 
 
 def user(text):

@@ -1,11 +1,11 @@
-"""What rollyard raises. A fault in one sample is not raised: it is that sample's `error`."""
+"""The exceptions that rollyard raises. A fault in one sample is not raised: it is that sample's `error`."""
 
 from importlib import import_module
 from typing import Any
 
 
 class RollyardError(Exception):
-    """The message is written for the user, and says what to do next."""
+    """The base of our errors. Its message is written for the user, and says what to do next."""
 
 
 class InputError(RollyardError, ValueError):
@@ -33,11 +33,11 @@ class Unavailable(RollyardError):
 
 
 class Unreachable(Unavailable):
-    """Nothing takes a connection at its address."""
+    """Nothing accepts a connection at the replica's address."""
 
 
 class Unanswered(Unavailable):
-    """It took a call, and gave no answer in time."""
+    """The replica accepted a call, and gave no answer in time."""
 
 
 class Failed(RollyardError):

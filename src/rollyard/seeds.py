@@ -1,4 +1,4 @@
-"""Seeds that repeat for a retry and for nothing else."""
+"""Derives seeds that are the same for a retry, and differ for anything else."""
 
 import hashlib
 
@@ -10,7 +10,7 @@ def digest(data: bytes) -> int:
 
 
 def mix(*parts: int) -> int:
-    """63 bits that depend on each part and on their order (SplitMix64's finaliser, chained)."""
+    """Return 63 bits that depend on each part and on their order (SplitMix64's finaliser, chained)."""
     state = 0
     for part in parts:
         state = (state + part + 0x9E3779B97F4A7C15) & _MASK

@@ -1,4 +1,4 @@
-"""The vocabulary, from the command line down to the engines."""
+"""The data types that all layers share."""
 
 import dataclasses
 import math
@@ -36,7 +36,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 
 
 def as_tokens(ids: Any) -> Tokens:
-    """A copy of a flat sequence of token ids. Nothing is rounded or wrapped to make it one."""
+    """Return a copy of a flat sequence of token ids. Nothing is rounded or wrapped to make it one."""
     try:
         array = np.asarray(ids.tolist() if hasattr(ids, "device") and not isinstance(ids, np.ndarray) else ids)
     except ValueError:
@@ -48,7 +48,7 @@ def as_tokens(ids: Any) -> Tokens:
     return array.astype(np.int32)
 
 
-def _is(kind: type, value: Any) -> bool:
+def _is_number(kind: type, value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and (kind is float or value % 1 == 0)
 
 
@@ -71,28 +71,28 @@ class Sampling:
     routed_experts: bool = False
 
     def __post_init__(self) -> None:
-        plain: dict[str, Any] = {}
+        normalized: dict[str, Any] = {}
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if not (_is(kind, value) and low <= value <= high and math.isfinite(value)):
+            if not (_is_number(kind, value) and low <= value <= high and math.isfinite(value)):
                 least = "above 0" if low == 1e-9 else f"at least {low}"
                 most = f" and at most {high}" if high <= 2 else ""
                 raise InputError(f"{name} must be a {'whole ' * (kind is int)}number, {least}{most}, not {value!r}")
-            plain[name] = kind(value)
-        plain["top_k"] = max(plain["top_k"], 0)
+            normalized[name] = kind(value)
+        normalized["top_k"] = max(normalized["top_k"], 0)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
             raise InputError(f"stop must be a list of strings, none of them empty, not {self.stop!r}")
-        plain["stop"] = tuple(stop)
-        plain["stop_token_ids"] = tuple(as_tokens(self.stop_token_ids).tolist())
+        normalized["stop"] = tuple(stop)
+        normalized["stop_token_ids"] = tuple(as_tokens(self.stop_token_ids).tolist())
         if self.seed is not None:
-            if not (_is(int, self.seed) and abs(self.seed) < 2**63):
+            if not (_is_number(int, self.seed) and abs(self.seed) < 2**63):
                 raise InputError(f"seed must be a whole number of at most 63 bits, not {self.seed!r}")
-            plain["seed"] = int(self.seed)
+            normalized["seed"] = int(self.seed)
         for name in ("ignore_eos", "routed_experts"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be true or false, not {getattr(self, name)!r}")
-        for name, value in plain.items():
+        for name, value in normalized.items():
             object.__setattr__(self, name, value)
 
     def replace(self, **changes: Any) -> "Sampling":
@@ -114,7 +114,7 @@ class Image(msgspec.Struct, frozen=True):
 
 
 def keyed(tokens: Tokens, images: Sequence[Image]) -> Tokens:
-    """For caches and seeds: the tokens, but for each image a negative number of its own, as all get the same ids."""
+    """Return the tokens for cache keys and seeds. All images share their ids, so each gets negative ones instead."""
     if images:
         tokens = tokens.copy()
     for image in images:
@@ -125,7 +125,7 @@ def keyed(tokens: Tokens, images: Sequence[Image]) -> Tokens:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """What the model asked of a tool. If that could not be read, `error` says why."""
+    """A tool call that the model wrote. If it could not be parsed, `error` says why."""
 
     name: str
     arguments: dict[str, Any]
@@ -133,7 +133,7 @@ class ToolCall:
     error: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """As an entry of a message's `tool_calls`."""
+        """Return the call as an entry of a message's `tool_calls`."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
@@ -266,7 +266,7 @@ class TurnResult(msgspec.Struct):
     tokens: bytes = b""
     logprobs: bytes = b""
     versions: bytes = b""
-    # "halted": the fleet has stopped, and the turn can be continued by giving this back as `Order.begun`.
+    # "halted": the fleet has stopped, and the turn can be continued by giving this back as `TurnRequest.begun`.
     finish: Literal["stop", "length", "error", "halted"] = "halted"
     error: str | None = None
     routed_experts: bytes | None = None  # int16, one row of `experts_shape` for each token of context and turn

@@ -1,16 +1,22 @@
 """`episode.base_url`: a program that speaks a chat API, inside `generate` and `stream`."""
 
 import asyncio
+import base64
 import contextlib
 import sys
 import urllib.error
 import urllib.request
 
+import aiohttp
 import psutil
 import pytest
+import transformers
 
+import tiny_vision
 from fake import assert_exact
 from rollyard import AsyncYard, Sampling, Yard
+from rollyard.chat.images import to_png
+from scripted import Actor
 from trainable import until, versions_of
 
 PROGRAM = """
@@ -58,6 +64,36 @@ def test_a_program_in_another_process_makes_the_sample(fake, family):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(batch.samples[0].metadata["url"] + "/models")
 
 
+async def post(episode, **body):
+    async with (
+        aiohttp.ClientSession() as http,
+        http.post(f"{episode.base_url}/chat/completions", json=body) as response,
+    ):
+        return response.status
+
+
+def test_turns_from_generate_and_from_the_url_count_against_one_limit(fake, family):
+    async def agent(episode):
+        await episode.generate(max_tokens=4)
+        messages = [{"role": "user", "content": "Go."}]
+        episode.metadata["statuses"] = [await post(episode, messages=messages, max_tokens=4) for _ in range(3)]
+
+    with Yard([fake().url], model=family("qwen3")[0]) as yard:
+        (sample,) = yard.generate(ROWS[:1], sampling=SAMPLING, agent=agent, max_turns=3)
+    assert (sample.metadata["statuses"], sample.finish_reason) == ([200, 200, 400], "max_turns")
+    assert sum(segment.turns for segment in sample.segments) == 3
+
+
+def test_a_sampled_image_token_is_an_error_here_too(tmp_path):
+    async def agent(episode):
+        url = "data:image/png;base64," + base64.b64encode(to_png(tiny_vision.picture(1))).decode()
+        await post(episode, messages=[{"role": "user", "content": [{"type": "image_url", "image_url": url}]}])
+
+    folder = tiny_vision.save(tmp_path / "tiny", "idefics3")
+    (sample,) = Actor(folder, transformers.AutoTokenizer.from_pretrained(folder))(["a<image>"], agent=agent)
+    assert "sampled an image's token" in sample.error
+
+
 def test_a_fault_of_the_pool_is_the_samples_error_whatever_the_agent_returns(fake, family):
     async def forgiving(episode):
         with contextlib.suppress(RuntimeError):
@@ -76,7 +112,7 @@ async def test_its_tokens_outlive_a_checkpoint_and_a_worker(trainable, weights, 
         waiting = asyncio.create_task(anext(stream := yard.stream(ROWS[:2], **settings)))
         await until(lambda: replica.generated > 2 * 55)
         if workers:
-            next(c for c in psutil.Process().children() if "crew.worker" in " ".join(c.cmdline())).kill()
+            next(c for c in psutil.Process().children() if "WorkerService" in " ".join(c.cmdline())).kill()
         else:
             saved = await stream.state_dict()
             await stream.close()

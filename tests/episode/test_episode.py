@@ -189,3 +189,27 @@ def test_an_agent_must_be_async(play):
 
     with pytest.raises(InputError, match="async function"):
         play(agent)
+
+
+EXITS = """
+import asyncio, sys
+
+async def agent(episode):
+    async def helper():
+        if episode.row == 1:
+            sys.exit(3)
+
+    await asyncio.create_task(helper())
+    await episode.generate()
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sys_exit_in_an_agents_task_fails_only_its_sample(fake, cli, tmp_path, workers):
+    (tmp_path / "exits.py").write_text(EXITS)
+    (tmp_path / "in.jsonl").write_text('{"prompt_token_ids": [11, 12]}\n' * 3)
+    with Yard([url := fake().url], workers=workers) as yard:
+        errors = [sample.error for sample in yard.generate(rows(3), agent=f"{tmp_path}/exits.py:agent")]
+    assert errors == [None, "row 1: the agent failed with SystemExit: 3", None]
+    words = ["in.jsonl", "--engine", url, "--agent", "exits.py:agent", "--workers", workers, "--out", "o.jsonl"]
+    assert errors[1] in cli("run", *words, status=1)

@@ -9,7 +9,7 @@ from fake import assert_whole, rows
 from rollyard import AsyncYard, InputError, Sampling, SetupError, Yard
 from rollyard.fleet import discovery
 from rollyard.llmd.endpoints import Member, write_endpoints
-from rollyard.workers.remote_fleet import RemoteFleet
+from rollyard.workers.fleet_process import RemoteFleet
 from trainable import until, versions_of, wait_until
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)

@@ -16,7 +16,7 @@ from rollyard.engines.control import Bucket, TensorSpec
 from rollyard.fleet import Fleet, TurnRequest
 from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.stalls import Timeouts
-from rollyard.schedule.simple import RoundRobin
+from rollyard.schedule.routers import RoundRobin
 from rollyard.types import NO_TOKENS, as_tokens
 from trainable import STEP, Trainable, until
 

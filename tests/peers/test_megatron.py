@@ -130,7 +130,7 @@ def updates(folders, tensor, pipeline, expert):
         for owner, transport in ((0, "handles"), (dist.get_world_size() - 1, "folder")):
             with SharedYard(model=folder, owner=owner) as yard:
                 yard.update_weights([ours], transport=transport)
-                assert dist.get_rank() != owner or holds(yard._own, theirs), folder
+                assert dist.get_rank() != owner or holds(yard._owned, theirs), folder
 
 
 @pytest.mark.parametrize(("tensor", "pipeline", "expert"), [(2, 1, 1), (1, 2, 1), (1, 1, 2), (2, 2, 1), (2, 1, 2)])

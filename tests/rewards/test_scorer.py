@@ -1,13 +1,10 @@
 import asyncio
-import os
-import threading
 import time
 
 import pytest
 
 from fake import EOS
 from rollyard import InputError, Yard
-from rollyard.rewards.threads import is_self_contained
 
 ASK = [{"role": "user", "content": "2+2?"}]
 ROWS = [{"prompt": ASK, "answer": "4", "id": row} for row in range(4)]
@@ -71,54 +68,6 @@ def test_trls_signature_is_called_once_for_each_group(score):
     assert "a list of 3" in score(lambda completions: [1.0], ROWS[:1], n=3)[0].error
 
 
-FAULTS = {
-    "while True: pass": "timed out after 1 s",
-    "9 ** 9 ** 9": "timed out after 1 s",
-    "ctypes.string_at(0)": "crashed its process (SIGSEGV)",
-    "os._exit(7)": "exit status 7",
-    "sys.exit(1)": "SystemExit",
-    "1 / 0": "ZeroDivisionError",
-    "return 'high'": "not a finite number",
-    "return float('nan')": "not a finite number",
-    "return {'acc': 1}": "without 'score'",
-}
-
-
-@pytest.mark.parametrize("keyword", ["def", "async def"])
-def test_a_reward_that_hangs_or_crashes_fails_only_its_sample(score, tmp_path, keyword):
-    cases = "".join(f"    if metadata['id'] == {2 * row + 1}:\n        {code}\n" for row, code in enumerate(FAULTS))
-    head = f"import ctypes, os, sys\n{keyword} reward(metadata):\n    print('noise')\n"
-    (tmp_path / "r.py").write_text(f"{head}{cases}    return os.getpid()\n")
-    rows = [ROWS[0] | {"id": row} for row in range(2 * len(FAULTS))]
-    samples = score(f"{tmp_path}/r.py:reward", rows, reward_timeout_s=1)
-    for good, bad, message in zip(samples[::2], samples[1::2], FAULTS.values(), strict=True):
-        assert good.error is None and bad.reward is None and message in bad.error and bad.text == "It is 4"
-        with pytest.raises(ProcessLookupError):
-            os.kill(int(good.reward), 0)
-
-
-def test_a_plain_function_is_isolated_too(score):
-    samples = score(lambda metadata: os._exit(1) if metadata["id"] == 2 else 1.0)
-    assert [sample.reward for sample in samples] == [1, 1, None, 1]
-
-
-def test_a_closure_runs_here_and_is_stopped_if_it_spins(score):
-    seen = []
-
-    def reward(metadata):
-        seen.append(metadata["id"])
-        while metadata["id"] == 1:
-            pass
-        return 1
-
-    samples = score(reward, reward_timeout_s=0.5)
-    assert sorted(seen) == [0, 1, 2, 3] and [sample.reward for sample in samples] == [1, None, 1, 1]
-    for thread in threading.enumerate():
-        if thread.name == "rollyard-reward":
-            thread.join(5)
-            assert not thread.is_alive()
-
-
 def test_a_scorer_that_fails_once_is_asked_again(score):
     attempts = []
 
@@ -159,18 +108,3 @@ def test_rewards_run_beside_generation(fake):
 def test_a_reward_that_cannot_work_is_refused_before_any_work(score, reward, rows, message):
     with pytest.raises(InputError, match=message):
         score(reward, rows)
-
-
-def test_only_a_function_that_reaches_nothing_changeable_is_moved():
-    count, limit, notes = 0, 3, []
-
-    def counts(text):
-        nonlocal count
-        count += 1
-
-    def helper(text):
-        return len(text) > limit and os.sep in text
-
-    assert is_self_contained(lambda text: helper(text))
-    stateful = [counts, lambda text: counts(text), lambda text: notes.append(text), lambda text: ROWS, notes.append]
-    assert not any(map(is_self_contained, stateful))

@@ -37,42 +37,42 @@ def in_virtual_time(work):
         runner.run(work)
 
 
-class Replica(Engine):
+class ModelReplica(Engine):
     """Its tokens count up. It sends them in bursts, and names their versions only at a request's end."""
 
     def __init__(self, name, rng, faults):
         super().__init__(name)
-        self.control, self.rng, self.faults = Steps(self), rng, faults
+        self.control, self.rng, self.faults = ModelControl(self), rng, faults
         self.burst, self.step_s = rng.choice([1, 1, 4]), rng.uniform(0.05, 0.3)
-        self.life, self.stale, self.down_until, self.aborted = 0, 0, 0.0, set()
+        self.generation, self.stale, self.down_until, self.aborted = 0, 0, 0.0, set()
         self.restart(0)
 
     def restart(self, outage_s):
-        self.life, self.down_until = self.life + 1, time.monotonic() + outage_s
+        self.generation, self.down_until = self.generation + 1, time.monotonic() + outage_s
         self.held, self.named, self.frozen, self.filled_by = 0, "default", False, {}
 
-    def reach(self):
+    def check_up(self):
         if time.monotonic() < self.down_until:
             raise Unavailable("cannot be reached")
 
     async def start(self):
-        self.reach()
+        self.check_up()
         return Info(kind="model", models=("/first/0",), weights=self.named, kv_tokens=150)
 
     async def load(self):
-        self.reach()
+        self.check_up()
         return Load(paused=self.frozen)
 
     async def generate(self, request, out):
         await asyncio.sleep(self.rng.uniform(0, 0.02))
-        self.reach()
+        self.check_up()
         if request.prompt[0] != 10 + request.prompt[2]:
             raise Refused("is no prompt of the workload")
-        life, context, unsent, spans = self.life, request.token_ids, [], []
+        generation, context, unsent, spans = self.generation, request.token_ids, [], []
         size, first = 2 + request.sample_seed % 5 * (request.prompt[2] % 4 + 1), len(request.response)
         while not out.finish:
             await asyncio.sleep(self.step_s)
-            if life != self.life or self.rng.random() < self.faults / 20:
+            if generation != self.generation or self.rng.random() < self.faults / 20:
                 raise Failed("dropped the connection")
             if self.frozen and request.id not in self.aborted:
                 continue
@@ -92,15 +92,15 @@ class Replica(Engine):
         self.aborted.add(request_id)
 
 
-class Steps(Control):
+class ModelControl(Control):
     def __init__(self, replica):
         self.replica = replica
 
     async def call(self, seconds=0.02):
-        replica, life = self.replica, self.replica.life
-        replica.reach()
+        replica, generation = self.replica, self.replica.generation
+        replica.check_up()
         await asyncio.sleep(replica.rng.uniform(0, seconds) + 30 * (replica.rng.random() < replica.faults / 20))
-        if life != replica.life:
+        if generation != replica.generation:
             raise Unavailable("dropped the connection")
 
     def can_freeze(self, out):
@@ -138,7 +138,7 @@ async def agent(episode):
     await episode.generate()
 
 
-async def persist(work):
+async def with_retries(work):
     """As a trainer would, which tries again after an outage."""
     while True:
         try:
@@ -151,7 +151,7 @@ async def persist(work):
 async def train(seed):
     rng = random.Random(seed)
     faults, count, bound = rng.choice([0, 0.05, 0.2]), rng.randint(1, 9), rng.randint(0, 3)
-    replicas = [Replica(f"r{index}", rng, faults) for index in range(rng.randint(1, 3))]
+    replicas = [ModelReplica(f"r{index}", rng, faults) for index in range(rng.randint(1, 3))]
     size, epochs, dropped = rng.randint(1, 3), rng.randint(1, 2), rng.choice([(), (1, 2, 5)])
     settings = {
         "n": rng.randint(1, 2),
@@ -165,33 +165,33 @@ async def train(seed):
     }
     prompts, batches, updates = [[10 + row, 9, row] for row in range(count)], [], [0]
 
-    async def havoc():
+    async def restart_replicas():
         while faults:
             await asyncio.sleep(rng.expovariate(faults * 2))
             rng.choice(replicas).restart(rng.choice([0, 0, 0.5, 8]))
 
     async def update(version, mode):
-        await yard._step("survey")
-        await yard._step("load", version, mode, f"/elsewhere/{version}")
+        await yard._weights.step("survey")
+        await yard._weights.step("load", version, mode, f"/elsewhere/{version}")
 
     async def open_yard():
         made = AsyncYard(replicas, probe=False, concurrency=rng.choice([None, 3]))
-        object.__setattr__(made._runtime.plan.fleet_config, "timeouts", Timeouts(least_s=2, first_s=10, pool_s=5))
+        object.__setattr__(made._runtime.config.fleet, "timeouts", Timeouts(least_s=2, first_s=10, pool_s=5))
         return await made.__aenter__()
 
-    yard, chaos = await open_yard(), asyncio.create_task(havoc())
+    yard, restarts = await open_yard(), asyncio.create_task(restart_replicas())
     stream = yard.stream(prompts, **settings)
-    while batch := await persist(lambda: anext(stream, None)):
+    while batch := await with_retries(lambda: anext(stream, None)):
         oldest = updates[max(len(batches) - bound, 0)]
         assert all(min(versions_of(sample)) >= oldest for sample in batch), "the bound is broken"
         batches.append(batch)
         asleep, skips = rng.random() < 0.15, rng.random() < 0.15
         if asleep:
-            await persist(lambda: yard.sleep(discard=not skips and rng.random() < 0.5))  # noqa: B023
+            await with_retries(lambda: yard.sleep(discard=not skips and rng.random() < 0.5))  # noqa: B023
         await asyncio.sleep(rng.expovariate(1))
         updates.append(updates[-1] + (not skips))
         if not skips:
-            await persist(lambda: update(updates[-1], rng.choice(["keep", "keep", "recompute", "drain"])))
+            await with_retries(lambda: update(updates[-1], rng.choice(["keep", "keep", "recompute", "drain"])))
         if asleep:
             await yard.wake()
         if (event := rng.random()) < 0.3:
@@ -199,18 +199,18 @@ async def train(seed):
             if event < 0.2:  # the trainer dies a little later, and starts again from its checkpoint
                 await asyncio.sleep(rng.random())
                 await yard.close()
-                chaos.cancel()
+                restarts.cancel()
                 for replica in replicas:
                     replica.restart(0)
-                yard, chaos = await open_yard(), asyncio.create_task(havoc())
-                await persist(lambda: update(updates[-1], "keep"))
+                yard, restarts = await open_yard(), asyncio.create_task(restart_replicas())
+                await with_retries(lambda: update(updates[-1], "keep"))
                 (stream := yard.stream(prompts, **settings)).load_state_dict(state)
         elif event < 0.4:
-            await stream._flow.suspend()
+            await stream._driver.suspend()
         elif event < 0.5:
             (sample,) = await yard.generate(prompts[:1], sampling=settings["sampling"])
             assert sample.error or set(versions_of(sample)) == {updates[-1]}
-    chaos.cancel()
+    restarts.cancel()
     await yard.close()
     delivered = Counter((group.prompt.epoch, group.prompt.row) for batch in batches for group in batch.groups)
     assert delivered == {(epoch, row): 1 for epoch in range(epochs) for row in range(count) if row not in dropped}
@@ -228,7 +228,7 @@ def test_no_deadlock_loss_repeat_or_broken_bound(part, monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "rollyard")
     monkeypatch.setattr("asyncio.to_thread", inline)
     monkeypatch.setattr("rollyard.rollout.stream_driver.in_thread", inline)
-    monkeypatch.setattr("rollyard.yard.async_yard.in_a_thread", lambda work: work())
+    monkeypatch.setattr("rollyard.yard.async_yard.start_thread", lambda work: work())
     for seed in range(part, RUNS, PARTS):
         try:
             in_virtual_time(train(seed))

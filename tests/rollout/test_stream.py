@@ -285,6 +285,32 @@ def test_an_agent_that_uses_the_callers_objects_stays_with_them(fake):
     assert seen == [12] * 4 and batch.samples[0].metadata["pid"] == os.getpid()
 
 
+WEIGHT = 0
+
+
+async def annealed_agent(episode):
+    await episode.generate()
+    return WEIGHT
+
+
+@pytest.mark.parametrize("isolate", [None, False, True])
+def test_an_agent_sees_a_global_that_the_trainer_anneals(fake, monkeypatch, isolate):
+    rewards = []
+    with Yard([fake().url]) as yard:
+        list(yard.stream(rows(1), groups_per_batch=1, max_staleness=1))  # moves the fleet to its own process
+        for batch in yard.stream(rows(3), agent=annealed_agent, groups_per_batch=1, isolate_agent=isolate):
+            rewards += [sample.reward for sample in batch]
+            monkeypatch.setitem(globals(), "WEIGHT", WEIGHT + 1)
+    assert rewards == [0, 1, 2]
+
+
+def test_sys_exit_in_keep_is_an_error(fake):
+    with Yard([fake().url]) as yard:
+        with pytest.raises(RollyardError, match="keep failed with SystemExit: 3"):
+            next(yard.stream(rows(2), groups_per_batch=1, keep=lambda group: sys.exit(3)))
+        assert yard.generate(rows(1)).samples[0].error is None
+
+
 def test_tools_run_beside_the_fleet(fake, act):
     def whose() -> str:
         """Names a process."""

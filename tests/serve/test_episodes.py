@@ -15,7 +15,7 @@ from rollyard.store.journal import Journal
 from rollyard.store.output import read_about
 from rollyard.yard.runtime import allow_sockets
 from scripted import Actor
-from serving import Served, address, samples_in, serving, user
+from serving import GatewayClient, address, samples_in, serving, user
 from trainable import until
 
 
@@ -182,7 +182,7 @@ async def test_the_command_keeps_a_finish_through_kill_9_and_closes_its_output_o
         process = cli.start(*words, "--resume", env=os.environ | {"ROLLYARD_SERVE_KEY": "a-secret"})
         try:
             async with aiohttp.ClientSession(headers={"X-Api-Key": "a-secret"}) as http:
-                served = Served(address(process), out, http)
+                served = GatewayClient(address(process), out, http)
                 await served.say(name, [user("Go.")])
                 await served.finish(name, reward=1, group="g")
                 await served.finish("killed", reward=1)

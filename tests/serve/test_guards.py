@@ -1,4 +1,4 @@
-"""Keys and limits."""
+"""ApiKeys and limits."""
 
 import asyncio
 
@@ -8,9 +8,9 @@ from aiohttp import web
 import tiny_vision
 from fake import Fake
 from rollyard import AsyncYard, InputError
-from rollyard.api.server import Limits
+from rollyard.api.server import RequestLimits
 from rollyard.chat.images import to_png
-from rollyard.serve.gateway import Keys
+from rollyard.serve.gateway import ApiKeys
 from serving import samples_in, serving, user
 from trainable import until, versions_of
 
@@ -22,12 +22,16 @@ def bearer(key):
 
 
 def test_it_needs_a_key_to_listen_beyond_loopback():
-    assert Keys.of({}, "127.0.0.1") == Keys.of({}, "::1") == Keys.of({"ROLLYARD_SERVE_KEY": ""}, "localhost")
+    assert (
+        ApiKeys.from_environ({}, "127.0.0.1")
+        == ApiKeys.from_environ({}, "::1")
+        == ApiKeys.from_environ({"ROLLYARD_SERVE_KEY": ""}, "localhost")
+    )
     for host in ("0.0.0.0", "", "::", "example.test"):
         with pytest.raises(InputError, match="needs a key"):
-            Keys.of({"ROLLYARD_SERVE_ADMIN_KEY": "a"}, host)
+            ApiKeys.from_environ({"ROLLYARD_SERVE_ADMIN_KEY": "a"}, host)
     with pytest.raises(InputError, match="must differ"):
-        Keys.of({"ROLLYARD_SERVE_KEY": "a", "ROLLYARD_SERVE_ADMIN_KEY": "a"}, "0.0.0.0")
+        ApiKeys.from_environ({"ROLLYARD_SERVE_KEY": "a", "ROLLYARD_SERVE_ADMIN_KEY": "a"}, "0.0.0.0")
 
 
 async def test_without_keys_the_pools_routes_are_closed_and_web_pages_are_turned_away(fake, family, tmp_path):
@@ -70,7 +74,7 @@ async def test_large_bodies_and_long_queues_are_refused(fake, family, tmp_path):
         for _ in range(100):
             yield b" " * 100
 
-    replica, settings = fake(), {"limits": Limits(body_bytes=1000, requests=2), "episodes": 3}
+    replica, settings = fake(), {"limits": RequestLimits(body_bytes=1000, requests=2), "episodes": 3}
     async with serving(AsyncYard([replica.url], model=family("qwen3")[0]), tmp_path / "o.jsonl", **settings) as served:
         await served.say("e", [user("x" * 1000)], 413)
         assert (await served.post("/v1/messages", status=413, data=endless()))["error"]["type"] == "request_too_large"
@@ -97,7 +101,7 @@ async def test_no_file_is_read_and_a_url_is_fetched_only_from_an_allowed_host(tm
     def showing(url):
         return [user([{"type": "image_url", "image_url": {"url": url}}])]
 
-    host, limits = type("Images", (Fake,), {"_handle": handle})(), Limits(100_000, image_hosts={"127.0.0.1"})
+    host, limits = type("Images", (Fake,), {"_handle": handle})(), RequestLimits(100_000, image_hosts={"127.0.0.1"})
     yard = AsyncYard(model=tiny_vision.save(tmp_path / "tiny", "idefics3"))
     async with serving(yard, out := tmp_path / "o.jsonl", limits=limits) as served:
         for url, why in (

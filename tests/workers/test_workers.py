@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 import signal
-import socket
 import threading
 import time
 
@@ -14,7 +13,7 @@ import pytest
 import families
 from fake import assert_exact, assert_whole, rows
 from rollyard import AsyncYard, InputError, Sampling, Yard
-from rollyard.process.tcp import listen_tcp
+from rollyard.process.child import ChildProcess
 from rollyard.tools import Function
 from rollyard.workers import pool as worker_pool
 from trainable import until, versions_of, wait_until
@@ -23,7 +22,7 @@ LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "crew.worker" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "WorkerService" in " ".join(child.cmdline())]
 
 
 def three_turns():
@@ -75,7 +74,7 @@ async def test_a_lost_worker_costs_no_token_and_is_replaced(fake, monkeypatch, f
         (victim := workers()[0]).send_signal(fault)
         assert_whole(batch := await running, 8, 180)
         assert victim.pid not in {sample.metadata["worker"] for sample in batch}
-        await until(lambda: len(yard._runtime._worker_pool.hands) == 2)
+        await until(lambda: len(yard._runtime._worker_pool.workers) == 2)
         assert yard._runtime.fleet.is_idle
     assert replica.generated <= 8 * 180 + 4 * 3, "only tokens that were on their way are made again"
 
@@ -100,25 +99,25 @@ def test_a_worker_that_is_lost_while_it_starts_is_started_again(fake, monkeypatc
             os._exit(1)
         await episode.generate()
 
-    async def start(launcher, real=worker_pool.Child.start):
-        channel = await real(launcher)
-        berths.append(launcher)
-        if 2 < len(berths) < 6:  # after two losses the sample gets a worker of its own, which is among these
-            await launcher.stop()
+    async def start(process, real=ChildProcess.start):
+        channel = await real(process)
+        started.append(process)
+        if 2 < len(started) < 6:  # after two losses the sample gets a worker of its own, which is among these
+            await process.stop()
         return channel
 
-    berths = []
-    monkeypatch.setattr(worker_pool.Child, "start", start)
+    started = []
+    monkeypatch.setattr(ChildProcess, "start", start)
     with Yard([fake().url], workers=1) as yard:
         assert_whole(yard.generate(rows(1), sampling=LONG, agent=agent), 1)
-    assert len(berths) > 5
+    assert len(started) > 5
 
 
 def test_a_run_stops_if_every_sample_ends_its_worker(fake, monkeypatch):
     async def agent(episode):
         os._exit(1)
 
-    monkeypatch.setattr(worker_pool, "MOST_CULPRITS", 1)
+    monkeypatch.setattr(worker_pool, "MAX_CRASHED_TASKS", 1)
     with Yard([fake().url], workers=1) as yard:
         errors = [sample.error for sample in yard.generate(rows(3), agent=agent)]
     assert all(errors) and "mend the agent" in " ".join(errors)
@@ -179,13 +178,23 @@ def test_the_command_resumes_from_its_workers_tokens_and_none_outlives_it(fake, 
     assert "4 from 4 prompts" in cli(*words, "--max-tokens", 150) and replica.generated < 4 * 160
 
 
-async def test_a_door_lets_in_only_the_one_who_knows_its_secret():
-    door, entered = await listen_tcp("127.0.0.1", "served", "peer")
-    stranger = await door._replace(secret=b"x" * 32).knock(None, "peer")
-    await stranger.listening
-    assert not entered.done()
-    ours = await door.knock(None, "peer")
-    assert await ours.call("upper") == "SERVED"
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(door[:2])
-    await ours.close()
+def test_an_agent_on_a_worker_sees_the_values_of_each_call_and_each_batch(fake):
+    async def agent(episode):
+        await episode.generate()
+        return weight
+
+    with Yard([fake().url], workers=1) as yard:
+        rewards = []
+        for weight in range(2):  # noqa: B007
+            rewards += [sample.reward for sample in yard.generate(rows(1), agent=agent)]
+        for batch in yard.stream(rows(3), agent=agent, groups_per_batch=1):
+            rewards += [sample.reward for sample in batch]
+            weight += 1
+    assert rewards == [0, 1, 1, 2, 3]
+
+
+def test_a_row_that_cannot_be_pickled_spoils_no_other(fake):
+    prompts = [row | {"handle": threading.Lock() if row["id"] == 1 else None} for row in rows(3)]
+    with Yard([fake().url], workers=1) as yard:
+        batch = yard.generate(prompts, agent=three_turns(), reward=lambda metadata: metadata["id"])
+    assert [(sample.reward, sample.error) for sample in batch] == [(0, None), (1, None), (2, None)]

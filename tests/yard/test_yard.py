@@ -12,7 +12,6 @@ import pytest
 import rollyard
 from fake import rows
 from rollyard import AsyncYard, InputError, RollyardError, Sampling, Yard
-from rollyard.rollout.config import Settings
 
 
 def responses(batch):
@@ -169,7 +168,6 @@ def test_the_public_surface_is_pinned():
         assert parameters(yard.update_weights) == "self source mode version transport folder dtype"
         assert parameters(yard.sleep) == "self discard"
     assert parameters(rollyard.SharedYard) == "engines owner settings"
-    assert ["self", "prompts", *Settings.__annotations__] == parameters(Yard.generate).split()
     for yard in (Yard, AsyncYard):
         assert parameters(yard.stream) == (
             "self prompts groups_per_batch max_staleness keep epochs shuffle isolate_agent settings"

@@ -6,15 +6,23 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollyard.api.base import ApiError, ChatApi, event, function, given, warn_of_forcing, with_names
+from rollyard.api.base import (
+    ApiError,
+    ChatApi,
+    add_tool_names,
+    sse_event,
+    tool_schema,
+    warn_of_forced_call,
+    without_none,
+)
 from rollyard.chat import Chat
 from rollyard.chat.messages import Content, join_contents
 from rollyard.episode.branch import ChatChoice, ChatRequest
 from rollyard.errors import InputError
 from rollyard.types import Message, ToolCall
 
-_KINDS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
-_KINDS |= {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_ERROR_TYPES |= {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
 
 
 class _Source(msgspec.Struct):
@@ -62,91 +70,97 @@ class _Body(msgspec.Struct):
 
 class Messages(ChatApi):
     def __init__(self, body: bytes, chat: Chat, model: str) -> None:
-        read = msgspec.json.decode(body, type=_Body)
-        if (choice := (read.tool_choice or {}).get("type", "auto")) not in ("auto", "none"):
-            warn_of_forcing()
-        if (read.output_config or {}).get("format"):
+        parsed = msgspec.json.decode(body, type=_Body)
+        if (choice := (parsed.tool_choice or {}).get("type", "auto")) not in ("auto", "none"):
+            warn_of_forced_call()
+        if (parsed.output_config or {}).get("format"):
             raise InputError("output_config.format is not supported: leave it out")
-        messages = with_names([message for each in read.messages for message in _messages(each)])
-        system = [{"role": "system", "content": _content(read.system, "\n")}] if read.system else []
-        tools = [function(tool.name, tool.description, tool.input_schema) for tool in read.tools or ()]
-        changes = given(temperature=read.temperature, top_p=read.top_p, top_k=read.top_k)
-        changes |= given(max_tokens=read.max_tokens, stop=read.stop_sequences)
-        self.asks = [ChatRequest(system + messages, tools=tools or None, may_call=choice != "none", changes=changes)]
-        self.streams, self._blocks = bool(read.stream), 0
+        messages = add_tool_names([message for each in parsed.messages for message in _messages(each)])
+        system = [{"role": "system", "content": _content(parsed.system, "\n")}] if parsed.system else []
+        tools = [tool_schema(tool.name, tool.description, tool.input_schema) for tool in parsed.tools or ()]
+        changes = without_none(temperature=parsed.temperature, top_p=parsed.top_p, top_k=parsed.top_k)
+        changes |= without_none(max_tokens=parsed.max_tokens, stop=parsed.stop_sequences)
+        self.requests = [
+            ChatRequest(system + messages, tools=tools or None, may_call=choice != "none", changes=changes)
+        ]
+        self.streams, self._blocks = bool(parsed.stream), 0
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
-        self._head["model"] = read.model or model
+        self._head["model"] = parsed.model or model
 
-    def whole(self, answers: list[ChatChoice]) -> dict[str, Any]:
+    def response(self, answers: list[ChatChoice]) -> dict[str, Any]:
         (answer,) = answers
         content = [{"type": "text", "text": answer.text}] * bool(answer.text or not answer.calls)
-        return self._head | {"content": content + list(map(_use, answer.calls)), "usage": _usage(answer)} | _why(answer)
+        return (
+            self._head
+            | {"content": content + list(map(_tool_use, answer.calls)), "usage": _usage(answer)}
+            | _stop_fields(answer)
+        )
 
-    def opening(self, prompt_tokens: int) -> bytes:
+    def stream_start(self, prompt_tokens: int) -> bytes:
         empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
         return _event("message_start", message=self._head | empty | {"usage": usage})
 
-    def piece(self, choice: int, text: str) -> bytes:
+    def stream_delta(self, index: int, text: str) -> bytes:
         start = (
             b"" if self._blocks else _event("content_block_start", index=0, content_block={"type": "text", "text": ""})
         )
         self._blocks = 1
         return start + _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
 
-    def closing(self, answers: list[ChatChoice]) -> bytes:
+    def stream_end(self, answers: list[ChatChoice]) -> bytes:
         (answer,) = answers
-        events = [] if self._blocks or answer.calls else [self.piece(0, "")]
+        events = [] if self._blocks or answer.calls else [self.stream_delta(0, "")]
         events += [_event("content_block_stop", index=0)] * self._blocks
         for index, call in enumerate(answer.calls, self._blocks):
             delta = {"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
-            events.append(_event("content_block_start", index=index, content_block=_use(call) | {"input": {}}))
+            events.append(_event("content_block_start", index=index, content_block=_tool_use(call) | {"input": {}}))
             events += [
                 _event("content_block_delta", index=index, delta=delta),
                 _event("content_block_stop", index=index),
             ]
         return b"".join(
-            [*events, _event("message_delta", delta=_why(answer), usage=_usage(answer)), _event("message_stop")]
+            [*events, _event("message_delta", delta=_stop_fields(answer), usage=_usage(answer)), _event("message_stop")]
         )
 
     @staticmethod
-    def error(denied: ApiError) -> dict[str, Any]:
-        kind = _KINDS.get(denied.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(denied)}}
+    def error_body(error: ApiError) -> dict[str, Any]:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
     @classmethod
-    def broken(cls, denied: ApiError) -> bytes:
-        return event(cls.error(denied), "error")
+    def stream_error(cls, error: ApiError) -> bytes:
+        return sse_event(cls.error_body(error), "error")
 
 
 def _event(kind: str, **fields: Any) -> bytes:
-    return event({"type": kind, **fields}, kind)
+    return sse_event({"type": kind, **fields}, kind)
 
 
-def _use(call: ToolCall) -> dict[str, Any]:
+def _tool_use(call: ToolCall) -> dict[str, Any]:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
 
 
-def _why(answer: ChatChoice) -> dict[str, Any]:
+def _stop_fields(answer: ChatChoice) -> dict[str, Any]:
     ended = "stop_sequence" if answer.stop else "end_turn" if answer.stopped else "max_tokens"
     return {"stop_reason": "tool_use" if answer.calls else ended, "stop_sequence": answer.stop}
 
 
 def _usage(answer: ChatChoice) -> dict[str, int]:
-    """Here the input is only what was not cached."""
+    """In Anthropic's API, `input_tokens` counts only the tokens that were not cached."""
     cached = {"cache_read_input_tokens": answer.cached_tokens, "cache_creation_input_tokens": 0}
     return {"input_tokens": answer.prompt_tokens - answer.cached_tokens, "output_tokens": len(answer.tokens), **cached}
 
 
-def _messages(read: _Message) -> list[Message]:
-    """Each result of a tool is a message of its own."""
-    blocks = [] if isinstance(read.content, str) else read.content
+def _messages(parsed: _Message) -> list[Message]:
+    """Convert one message. Each tool result in it becomes a message of its own."""
+    blocks = [] if isinstance(parsed.content, str) else parsed.content
     results: list[Message] = [
         {"role": "tool", "content": _content(block.content or ""), "tool_call_id": block.tool_use_id}
         for block in blocks
         if block.type == "tool_result"
     ]
-    message: Message = {"role": read.role, "content": _content(read.content)}
+    message: Message = {"role": parsed.role, "content": _content(parsed.content)}
     if calls := [ToolCall(block.name, block.input, block.id).to_dict() for block in blocks if block.type == "tool_use"]:
         message["tool_calls"] = calls
     return results + [message] * bool(message["content"] or not results)

@@ -1,4 +1,4 @@
-"""The interface of a chat API: requests in, and answers and errors out. Pure."""
+"""The interface of a chat API, which parses a request and formats its answer. It does no I/O."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -12,19 +12,21 @@ from rollyard.episode.branch import ChatChoice, ChatRequest
 from rollyard.errors import InputError, RollyardError
 from rollyard.types import Message, Schema
 
-MOST_CHOICES = 128
+MAX_CHOICES = 128
 
 
 class ApiError(RollyardError):
+    """A refusal, with its HTTP status and the code that OpenAI's clients read."""
+
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code = status, code
 
 
 class ChatApi(ABC):
-    """One request, as it is read. An image is a part whose `image` is still its URL."""
+    """One HTTP request, parsed. In its messages, the `image` of an image part is still a URL."""
 
-    asks: list[ChatRequest]
+    requests: list[ChatRequest]  # one for each prompt
     n = 1
     streams = False
 
@@ -32,44 +34,44 @@ class ChatApi(ABC):
     def __init__(self, body: bytes, chat: Chat, model: str) -> None: ...
 
     @abstractmethod
-    def whole(self, answers: list[ChatChoice]) -> dict[str, Any]: ...
+    def response(self, choices: list[ChatChoice]) -> dict[str, Any]:
+        """Return the body of an answer that is not streamed."""
+
+    def stream_start(self, prompt_tokens: int) -> bytes:
+        return b""
 
     @abstractmethod
-    def opening(self, prompt_tokens: int) -> bytes:
-        """The first events of a stream."""
+    def stream_delta(self, index: int, text: str) -> bytes: ...
 
     @abstractmethod
-    def piece(self, choice: int, text: str) -> bytes: ...
-
-    @abstractmethod
-    def closing(self, answers: list[ChatChoice]) -> bytes:
-        """All that follows the text."""
+    def stream_end(self, choices: list[ChatChoice]) -> bytes:
+        """Return the events that follow the text."""
 
     @staticmethod
     @abstractmethod
-    def error(denied: ApiError) -> dict[str, Any]: ...
+    def error_body(error: ApiError) -> dict[str, Any]: ...
 
     @classmethod
-    def broken(cls, denied: ApiError) -> bytes:
-        return event(cls.error(denied))
+    def stream_error(cls, error: ApiError) -> bytes:
+        return sse_event(cls.error_body(error))
 
 
-def event(data: Any, name: str | None = None) -> bytes:
+def sse_event(data: Any, name: str | None = None) -> bytes:
     return (b"event: %s\n" % name.encode() if name else b"") + b"data: %s\n\n" % msgspec.json.encode(data)
 
 
-def given(**fields: Any) -> dict[str, Any]:
+def without_none(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def function(name: str, description: str | None, parameters: dict[str, Any] | None) -> Schema:
+def tool_schema(name: str, description: str | None, parameters: dict[str, Any] | None) -> Schema:
     if not isinstance((parameters or {}).get("properties", {}), dict):
         raise InputError(f"the properties of the tool {name} must be an object")
-    return {"type": "function", "function": given(name=name, description=description, parameters=parameters)}
+    return {"type": "function", "function": without_none(name=name, description=description, parameters=parameters)}
 
 
-def with_names(messages: list[Message]) -> list[Message]:
-    """Templates want a result's tool by name, and the APIs give only its call's id."""
+def add_tool_names(messages: list[Message]) -> list[Message]:
+    """Give each tool result the name of its tool. Templates need that, and the APIs send only the call's id."""
     if not messages:
         raise InputError("messages must not be empty")
     names: dict[str, str] = {}
@@ -81,5 +83,5 @@ def with_names(messages: list[Message]) -> list[Message]:
 
 
 @cache
-def warn_of_forcing() -> None:
+def warn_of_forced_call() -> None:
     logging.getLogger("rollyard").warning("a tool_choice that forces a call is taken as auto: the model decides")

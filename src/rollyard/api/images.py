@@ -13,14 +13,14 @@ from rollyard.errors import InputError
 from rollyard.types import Message
 
 FETCH_S = 30.0
-MOST_IMAGES = 256
+MAX_IMAGES = 256
 
 
-async def load_images(messages: list[Message], chat: Chat, hosts: Collection[str], most_bytes: int) -> None:
-    """Each image part gets its PNG in place of its URL."""
+async def load_images(messages: list[Message], chat: Chat, hosts: Collection[str], max_bytes: int) -> None:
+    """Replace the URL in each image part with its PNG."""
     parts = [part for message in messages for part in as_parts(message["content"]) if part["type"] == "image"]
-    if len(parts) > MOST_IMAGES:
-        raise InputError(f"a request may have at most {MOST_IMAGES} images")
+    if len(parts) > MAX_IMAGES:
+        raise InputError(f"a request may have at most {MAX_IMAGES} images")
 
     def convert(source: str | bytes) -> bytes:
         chat.vision.tokens(png := to_png(source))  # which is slow the first time
@@ -29,11 +29,11 @@ async def load_images(messages: list[Message], chat: Chat, hosts: Collection[str
     for part in parts:
         url = part["image"]
         part["image"] = await asyncio.to_thread(
-            convert, url if url.startswith("data:") else await _fetch(url, hosts, most_bytes)
+            convert, url if url.startswith("data:") else await _fetch(url, hosts, max_bytes)
         )
 
 
-async def _fetch(text: str, hosts: Collection[str], most_bytes: int) -> bytes:
+async def _fetch(text: str, hosts: Collection[str], max_bytes: int) -> bytes:
     try:
         url = URL(text)
     except ValueError:
@@ -46,14 +46,14 @@ async def _fetch(text: str, hosts: Collection[str], most_bytes: int) -> bytes:
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(FETCH_S)) as http,
-            http.get(url, allow_redirects=False) as reply,
+            http.get(url, allow_redirects=False) as response,
         ):
-            if reply.status != 200:
-                raise InputError(f"{url.host} answered {reply.status} for an image; no redirect is followed")
-            async for chunk in reply.content.iter_any():
+            if response.status != 200:
+                raise InputError(f"{url.host} answered {response.status} for an image; no redirect is followed")
+            async for chunk in response.content.iter_any():
                 data += chunk
-                if len(data) > most_bytes:
-                    raise InputError(f"an image from {url.host} has over {most_bytes} bytes")
+                if len(data) > max_bytes:
+                    raise InputError(f"an image from {url.host} has over {max_bytes} bytes")
     except (aiohttp.ClientError, OSError) as error:
         raise InputError(f"an image cannot be fetched from {url.host}: {type(error).__name__}") from error
     return bytes(data)

@@ -84,7 +84,7 @@ async def compare_executors(benchmark: ExecutorBenchmark) -> dict[str, dict[str,
 def _prompts(benchmark: ExecutorBenchmark) -> list[list[int]]:
     from rollyard.chat import Chat
 
-    call = RolloutConfig.of(layout=Layout() if benchmark.rows else GSM8K_LAYOUT, sampling=benchmark.sampling)
+    call = RolloutConfig(layout=Layout() if benchmark.rows else GSM8K_LAYOUT, sampling=benchmark.sampling)
     preparer = call.preparer(call.scorer(True, "local"), chat=Chat(benchmark.model))
     prompts = list(preparer.prompts(read_rows(benchmark.rows or GSM8K, call.layout, benchmark.prompts)))
     if error := next((prompt.error for prompt in prompts if prompt.error), None if prompts else "it has no rows"):

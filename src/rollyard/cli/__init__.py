@@ -47,13 +47,13 @@ def _root(
 def main() -> None:
     import logging
 
-    class Plain(logging.Handler):
+    class StderrHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             # `sys.stderr` is looked up each time, as a progress bar stands in for it.
             print(f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
 
     log = logging.getLogger("rollyard")
-    log.handlers, log.propagate = [Plain()], False
+    log.handlers, log.propagate = [StderrHandler()], False
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model writes anything, whatever the locale

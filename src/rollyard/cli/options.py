@@ -1,9 +1,10 @@
 """Flags that several commands have, and flags that come from a file."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -51,8 +52,20 @@ def engine_options(pairs: list[str] | None) -> dict[str, Any]:
     return options
 
 
+def flags_for(config: Any, context: typer.Context) -> dict[str, Any]:
+    """Return the values of the command's parameters that have the name of one of a dataclass's fields."""
+    names = {field.name for field in dataclasses.fields(config)}
+    return {name: value for name, value in context.params.items() if name in names and value is not None}
+
+
+def output_mode(resume: bool, overwrite: bool) -> Literal["new", "resume", "overwrite"]:
+    if resume and overwrite:
+        raise InputError("pass --resume or --overwrite, not both")
+    return "resume" if resume else "overwrite" if overwrite else "new"
+
+
 def read_config(context: typer.Context, path: Path | None) -> None:
-    """The file's keys are the command's flags. It sets their defaults, so a flag that is given wins."""
+    """Read flags from a YAML file. They become the defaults, so a flag on the command line wins."""
     if path is None:
         return
     import yaml
@@ -99,6 +112,7 @@ Nodes = Annotated[int | None, typer.Option(min=1, help="That each replica spans;
 Executor = Annotated[
     str | None, typer.Option(metavar="mp|ray", help="vLLM's workers: its own processes, or its own Ray actors.")
 ]
+PoolWait = Annotated[float, typer.Option("--pool-wait", metavar="SECONDS", help="How long to wait with no replica up.")]
 Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="The simulated GPU, such as h100 or h200.")]
 SimulatedModel = Annotated[
     str | None, typer.Option("--model", metavar="NAME_OR_DIR", help="The simulated model; only its config is read.")

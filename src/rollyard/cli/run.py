@@ -6,7 +6,7 @@ import os
 import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def run(
+    context: typer.Context,
     prompts: Annotated[str, typer.Argument(help="A parquet, JSONL, JSON, CSV or text file, or a hub data set.")],
     out: Annotated[Path, Option(metavar="FILE", help="The output, .parquet or .jsonl.")],
     model: options.Model = None,
@@ -39,7 +40,9 @@ def run(
     reward: Annotated[
         str | None, Option(metavar="NAME|FILE.py:FN", help="gsm8k, math, exact_match, f1, code or your own.")
     ] = None,
-    reward_timeout: Annotated[float, Option(metavar="SECONDS", help="For one call of the reward.")] = 30.0,
+    reward_timeout_s: Annotated[
+        float, Option("--reward-timeout", metavar="SECONDS", help="For one reward call.")
+    ] = 30.0,
     agent: Annotated[
         list[str] | None,
         Option(
@@ -83,8 +86,8 @@ def run(
     concurrency: Annotated[
         int | None, Option(metavar="SAMPLES", help="Open at once: 512 for each replica, and at least 4,096.")
     ] = None,
-    stall: Annotated[float, Option(metavar="SECONDS", help="The shortest silence that can be a stall.")] = 15.0,
-    pool_wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait while no replica is up.")] = 60.0,
+    stall_s: Annotated[float, Option("--stall", metavar="SECONDS", help="The least silence that is a stall.")] = 15.0,
+    pool_wait_s: options.PoolWait = 60.0,
     probe: Annotated[bool, Option(help="Check the replicas' weights and logprobs with tiny requests.")] = True,
     metrics: Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics there.")] = None,
     resume: Annotated[bool, Option("--resume", help="Finish a run that was stopped.")] = False,
@@ -95,73 +98,36 @@ def run(
 
     Exit status: 0 if every sample is good, 1 if some have an error or the run was stopped, 2 if it was refused.
     """
-    if resume and overwrite:
-        raise InputError("pass --resume or --overwrite, not both")
+    mode = options.output_mode(resume, overwrite)
     # Imports and samples make many objects and few cycles, so the usual thresholds waste a tenth of the CPU.
     gc.set_threshold(1_000_000, 20, 20)
     if engines:
         _import_numpy_without_threads()
+    import asyncio
+
     import uvloop
 
+    from rollyard.process.loop import run_until_complete
     from rollyard.prompts import Layout
-    from rollyard.rollout.config import RolloutConfig
+    from rollyard.rollout.config import GenerateOptions, RolloutConfig
     from rollyard.types import Sampling
     from rollyard.yard.async_yard import AsyncYard
+    from rollyard.yard.config import YardConfig
     from rollyard.yard.file_run import FileRun
 
-    sampling = Sampling(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-        seed=seed,
-        routed_experts=routed_experts,
-    )
-    layout = Layout(
-        prompt_column=prompt_column,
-        answer_column=answer_column,
-        chat=chat,
-        encoding=encoding,
-        split=split,
-        subset=subset,
-    )
+    keywords = options.flags_for(GenerateOptions, context) | {
+        "sampling": Sampling(**options.flags_for(Sampling, context)),
+        "layout": Layout(**options.flags_for(Layout, context)),
+        "agent": _agents(agent or []),
+        "tool_format": tool_format.replace("-", "_"),
+    }
     if not (model or engines):
         raise InputError("there is nothing to generate with: pass --model, or --engine with a server's URL")
-    rules: tuple[Any, ...] = max_turns, max_tool_tokens, tool_format.replace("-", "_"), thinking
-    call = RolloutConfig.of(
-        n, sampling, reward, _agents(agent or []), layout, limit, reward_timeout, None, tools, *rules
-    )
-    yard = AsyncYard(
-        engines or (),
-        model=model,
-        backend=backend,
-        dtype=dtype,
-        chat_template=chat_template,
-        engine_options=options.engine_options(engine_option),
-        concurrency=concurrency,
-        stall_s=stall,
-        pool_wait_s=pool_wait,
-        probe=probe,
-        sandbox=sandbox,
-        scheduler=scheduler,
-        replicas=replicas,
-        tp=tp,
-        prefill=prefill,
-        ray=ray,
-        nodes=nodes,
-        executor=executor,
-        workers=workers,
-        metrics=metrics,
-    )
-    job = FileRun(
-        prompts, out, "resume" if resume else "overwrite" if overwrite else "new", call, seed is not None, dtype
-    )
-    summary = uvloop.run(_until_signal(job, yard))
-    print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {job.call.sampling.seed})"]))
+    file_run = FileRun(source=prompts, out=out, mode=mode, config=RolloutConfig(**keywords))
+    yard = AsyncYard(engine_options=options.engine_options(engine_option), **options.flags_for(YardConfig, context))
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        summary = run_until_complete(runner.get_loop(), _until_signal(file_run, yard))
+    print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {file_run.config.seed})"]))
     gc.freeze()  # or the interpreter spends a second on its way out, looking for cycles in torch
     raise typer.Exit(1 if summary.errors else 0)
 
@@ -177,18 +143,18 @@ def _agents(flags: list[str]) -> dict[str, str]:
 
 
 def _import_numpy_without_threads() -> None:
-    """Its BLAS starts a thread for each core, which spins for a tenth of a second, and a client multiplies nothing."""
+    """Keep numpy's BLAS from starting a thread for each core. They spin for 0.1 s, and a client never uses them."""
     if "OPENBLAS_NUM_THREADS" not in os.environ:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         importlib.import_module("numpy")
         del os.environ["OPENBLAS_NUM_THREADS"]
 
 
-async def _until_signal(job: "FileRun", yard: "AsyncYard") -> "Summary":
-    """The first signal stops the run in good order. A second one ends the process, which loses no finished sample."""
+async def _until_signal(file_run: "FileRun", yard: "AsyncYard") -> "Summary":
+    """Run until a signal stops it in good order. A second signal ends the process, and loses no finished sample."""
     import asyncio
 
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(job.run(yard))
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(file_run.run(yard))
     signals = signal.SIGINT, signal.SIGTERM
 
     def stop(number: int, frame: object) -> None:

@@ -6,13 +6,14 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
 from typer import Option
 
 from rollyard.cli import options
 from rollyard.errors import InputError
 
 if TYPE_CHECKING:
-    from rollyard.serve.service import Service
+    from rollyard.serve.service import GatewayService
     from rollyard.yard.async_yard import AsyncYard
 
 GRACE_S = 30.0
@@ -20,6 +21,7 @@ GATEWAY_PORT, PICKER_PORT = 8080, 9002
 
 
 def serve(
+    context: typer.Context,
     engines: options.Engines = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="For the episodes, .parquet or .jsonl.")] = None,
     model: options.Model = None,
@@ -42,7 +44,7 @@ def serve(
     backend: options.Backend = None,
     dtype: options.Dtype = None,
     scheduler: options.Scheduler = "rollyard",
-    pool_wait: Annotated[float, Option(metavar="SECONDS", help="How long requests wait for a replica.")] = 60.0,
+    pool_wait_s: options.PoolWait = 60.0,
     engine_option: options.EngineOptions = None,
     resume: Annotated[bool, Option("--resume", help="Add to the episodes that are there.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
@@ -52,61 +54,52 @@ def serve(
     if picker:
         if out or not engines:
             raise InputError("with --picker, pass an --engine for each replica, and no --out")
-        return _pick(engines, host, PICKER_PORT if port is None else port, scheduler, pool_wait, engine_option)
+        return _pick(engines, host, PICKER_PORT if port is None else port, scheduler, pool_wait_s, engine_option)
     if not (out and (model or engines)):
         raise InputError("pass --out, and --model or --engine; or --picker")
-    if resume and overwrite:
-        raise InputError("pass --resume or --overwrite, not both")
     gc.set_threshold(100_000, 20, 20)
-    from rollyard.api.server import Limits
+    from rollyard.api.server import RequestLimits
     from rollyard.rollout.config import RolloutConfig
-    from rollyard.serve.gateway import Keys
-    from rollyard.serve.service import Service
+    from rollyard.serve.gateway import ApiKeys
+    from rollyard.serve.service import GatewayService
     from rollyard.types import MAX_TOKEN_ID, Sampling
     from rollyard.yard.async_yard import AsyncYard
+    from rollyard.yard.config import YardConfig
 
-    sampling = Sampling(
-        max_tokens=MAX_TOKEN_ID if max_tokens is None else max_tokens, temperature=temperature, seed=seed
-    )
-    rules: dict[str, Any] = {"tool_format": tool_format.replace("-", "_"), "thinking": thinking}
-    service = Service(
+    sampling = Sampling(max_tokens=MAX_TOKEN_ID).replace(**options.flags_for(Sampling, context))
+    hosts = {name.lower() for name in image_host or ()}
+    service = GatewayService(
         out=out,
-        mode="resume" if resume else "overwrite" if overwrite else "new",
-        call=RolloutConfig.of(sampling=sampling, **rules),
-        keys=Keys.of(os.environ, host),
-        limits=Limits(int(max_body * 2**20), max_requests, {name.lower() for name in image_host or ()}),
-        episodes=max_episodes,
+        mode=options.output_mode(resume, overwrite),
+        config=RolloutConfig(sampling=sampling, tool_format=tool_format.replace("-", "_"), thinking=thinking),
+        keys=ApiKeys.from_environ(os.environ, host),
+        limits=RequestLimits(body_bytes=int(max_body * 2**20), requests=max_requests, image_hosts=hosts),
+        max_episodes=max_episodes,
         expire_s=expire,
     )
-    settings: dict[str, Any] = {
-        "backend": backend,
-        "dtype": dtype,
-        "chat_template": chat_template,
-        "scheduler": scheduler,
-    }
-    settings |= {"engine_options": options.engine_options(engine_option), "pool_wait_s": pool_wait}
-    yard = AsyncYard(engines or (), model=model or _served(engines or [], engine_option), **settings)
+    keywords = options.flags_for(YardConfig, context) | {"model": model or _served_model(engines or [], engine_option)}
+    yard = AsyncYard(engine_options=options.engine_options(engine_option), **keywords)
     return _serve(service, yard, host, GATEWAY_PORT if port is None else port)
 
 
-def _served(engines: list[str], engine_option: list[str] | None) -> str:
-    """The engines' own model, for its tokenizer."""
+def _served_model(engines: list[str], engine_option: list[str] | None) -> str:
+    """Ask the engines which model they serve, in order to load its tokenizer."""
     import uvloop
 
     from rollyard.fleet import Fleet
     from rollyard.yard.async_yard import AsyncYard
 
-    async def ask() -> str:
+    async def query() -> str:
         async with AsyncYard(engines, engine_options=options.engine_options(engine_option), probe=False) as yard:
             fleet = yard._runtime.fleet
             if not (isinstance(fleet, Fleet) and fleet.pool.info.models):
                 raise InputError("the engines do not name their model: pass --model for its tokenizer")
             return fleet.pool.info.models[0]
 
-    return uvloop.run(ask())
+    return uvloop.run(query())
 
 
-def _serve(service: "Service", yard: "AsyncYard", host: str, port: int) -> None:
+def _serve(service: "GatewayService", yard: "AsyncYard", host: str, port: int) -> None:
     import asyncio
 
     import uvloop

@@ -1,4 +1,4 @@
-"""One coroutine for each sample: its tokens, its budget and its agent."""
+"""The state of one sample: its tokens, its budget, and the agent that drives it."""
 
 from rollyard.episode.context import EpisodeContext, EpisodeOptions
 from rollyard.episode.episode import Agent, Episode, Halted, SingleTurnAgent

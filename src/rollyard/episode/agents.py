@@ -1,4 +1,4 @@
-"""Which agent plays a row, and with which tools."""
+"""Choosing the agent and the tools for each row."""
 
 import inspect
 import sys
@@ -19,34 +19,35 @@ DEFAULT, SINGLE, LOOP = "default", "single_turn_agent", "tool_agent"  # the last
 
 
 async def tool_loop(episode: Episode) -> None:
-    """A turn that the budget cut may end in half a call, so it has none run."""
+    """Alternate turns and tool calls. The calls of a truncated turn are not run, because the last may be incomplete."""
     while (turn := await episode.generate()).tool_calls and turn.finish_reason == "stop":
         await episode.call_tools(turn.tool_calls)
 
 
 class AgentRegistry:
+    """The agents that rows can name in their `agent_name` column."""
+
     def __init__(self, agents: Agents | None) -> None:
         given = agents if isinstance(agents, Mapping) else {} if agents is None else {DEFAULT: agents}
         self.given: Mapping[str, Agent | str] = given
-        self.specs = {name: spec for name, spec in given.items() if isinstance(spec, str)}
-        self._agents: dict[str, Agent] = {name: _checked(spec) for name, spec in given.items()}
+        self._agents: dict[str, Agent] = {name: _load_agent(spec) for name, spec in given.items()}
         if default := self._agents.get(DEFAULT):
             # A row can name it, or another agent of the same file. It can never name a file.
-            module = sys.modules[default.__module__] if DEFAULT in self.specs else None
+            module = sys.modules[default.__module__] if isinstance(given[DEFAULT], str) else None
             for name, value in vars(module).items() if module else [(getattr(default, "__name__", DEFAULT), default)]:
                 if value is default or (_is_agent(value) and value.__module__ == default.__module__ and name[0] != "_"):
                     self._agents.setdefault(name, value)
             self._agents.setdefault(LOOP, default)
 
     def agent(self, prompt: Prompt) -> Agent | None:
-        """None is a single turn."""
+        """Return the row's agent, or None for a single turn."""
         name = self._name(prompt)
         return self._agents.get(name) or (tool_loop if prompt.offered else None)
 
-    def is_own(self, prompt: Prompt) -> bool:
+    def has_user_agent(self, prompt: Prompt) -> bool:
         return self._name(prompt) in self._agents
 
-    def equip(self, prompt: Prompt, toolbox: Toolbox | None, rules: EpisodeOptions) -> None:
+    def assign_tools(self, prompt: Prompt, toolbox: Toolbox | None, options: EpisodeOptions) -> None:
         """Set the row's tools, or refuse it. Without a toolbox, only its agent's name is checked."""
         name, known = self._name(prompt), dict.fromkeys([*self._agents, SINGLE, LOOP, DEFAULT])
         if name not in known:
@@ -59,7 +60,7 @@ class AgentRegistry:
         if unknown := [tool for tool in chosen or () if tool not in toolbox.schemas]:
             raise Unusable(f"it asks for the tool {unknown[0]!r}, and the tools are {', '.join(toolbox.schemas)}")
         prompt.offered = tuple(toolbox.schemas if chosen is None else dict.fromkeys(chosen))
-        if rules.tool_format == "tags":  # the prompt itself explains those
+        if options.tool_format == "tags":  # the prompt itself explains those
             if untagged := set(prompt.offered) - {tag.tool for tag in toolbox.tags(prompt.offered).values()}:
                 raise Unusable(
                     f"the tool {min(untagged)} cannot be called in tags: it needs one argument and its own tag"
@@ -75,7 +76,7 @@ class AgentRegistry:
 
 
 def _chosen_tools(prompt: Prompt) -> list[Any] | None:
-    """By verl's `tool_selection`, by the row's own schemas or by open-instruct's names. None is all."""
+    """Read verl's `tool_selection`, the row's own schemas or open-instruct's names. None means all tools."""
     extra = prompt.metadata.get("extra_info")
     if isinstance(extra, dict) and (selection := extra.get("tool_selection")):
         return [str(name) for name in selection] if isinstance(selection, list) else [str(selection)]
@@ -89,9 +90,9 @@ def _is_agent(value: Any) -> bool:
     return inspect.iscoroutinefunction(value) and len(inspect.signature(value).parameters) == 1
 
 
-def _checked(spec: Agent | str) -> Agent:
-    play = load_function(spec) if isinstance(spec, str) else spec
-    plain_def = inspect.isfunction(play) and play.__name__ != "<lambda>" and not hasattr(play, "__wrapped__")
-    if not callable(play) or (plain_def and not inspect.iscoroutinefunction(play)):
+def _load_agent(spec: Agent | str) -> Agent:
+    agent = load_function(spec) if isinstance(spec, str) else spec
+    plain_def = inspect.isfunction(agent) and agent.__name__ != "<lambda>" and not hasattr(agent, "__wrapped__")
+    if not callable(agent) or (plain_def and not inspect.iscoroutinefunction(agent)):
         raise InputError(f"the agent {spec} must be an async function of one argument, the episode")
-    return play
+    return agent

@@ -1,14 +1,15 @@
-"""One segment of an agent that sends its whole history each time, and whether a request goes on from it."""
+"""One segment of an agent that sends its whole history with each request, and the requests and answers themselves."""
 
+import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from rollyard.chat.chat import Encoded
+from rollyard.chat.messages import as_parts
 from rollyard.episode.transcript import Transcript
 from rollyard.errors import InputError
-from rollyard.types import Message, Schema, Tokens, ToolCall
+from rollyard.types import Event, Message, Schema, Tokens, ToolCall, ToolUse
+
+MessageKey = tuple[Any, ...]
 
 
 class ContextTooLong(InputError):
@@ -21,18 +22,20 @@ class BudgetExhausted(InputError):
 
 @dataclass(slots=True)
 class ChatRequest:
-    """A chat, a text or token ids, whichever API it came by."""
+    """A request of any API. It has one of `messages`, `text` and `tokens`."""
 
     messages: list[Message] | None = None
     text: str | None = None
     tokens: Tokens | None = None
     tools: list[Schema] | None = None
     may_call: bool = True
-    changes: dict[str, Any] = field(default_factory=dict)  # to the sampling
+    changes: dict[str, Any] = field(default_factory=dict)  # to the sampling settings
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class ChatChoice:
+    """One answer to a `ChatRequest`."""
+
     text: str
     calls: list[ToolCall]
     stopped: bool  # or else it ran out of tokens
@@ -43,52 +46,72 @@ class ChatChoice:
     cached_tokens: int
 
 
-def gist(message: Message) -> tuple[Any, ...]:
-    """Clients differ on ids, and on the space around the model's text, when they send its turn back."""
+def message_key(message: Message) -> MessageKey:
+    """Return what identifies a message. Clients change call ids and outer whitespace when they send a turn back."""
     if message["role"] != "assistant":
         return message["role"], message["content"], message.get("tool_call_id"), message.get("name")
     content, calls = message["content"], [call["function"] for call in message.get("tool_calls", ())]
     return "assistant", content.strip() if isinstance(content, str) else content, calls
 
 
+def message_text(message: Message) -> str:
+    return "".join(part.get("text", "") for part in as_parts(message["content"]))
+
+
 @dataclass(slots=True, eq=False)
 class Branch:
+    """A transcript, and the history that a request must start with in order to continue it."""
+
     transcript: Transcript
     tools: list[Schema] | None = None
-    gists: list[tuple[Any, ...]] | None = None  # of a chat
-    text: str | None = None  # of raw text: all of it, special tokens too
-    calls: list[ToolCall] = field(default_factory=list)  # of its last turn
+    keys: list[MessageKey] | None = None  # of a chat's messages
+    text: str | None = None  # of raw text: all of it, with its special tokens
+    last_calls: list[ToolCall] = field(default_factory=list)
+    last_turn: int = 0  # its number in the episode
     answered_at: float = 0.0
-    turn: int = 0  # the last one's number in the episode
-    thought: bool = False
+    has_thinking: bool = False
     busy: bool = False
 
-    @property
-    def size(self) -> int:
-        return len(self.transcript.prompt) + len(self.transcript)
+    def is_prefix_of(self, request: ChatRequest, keys: list[MessageKey]) -> bool:
+        if request.messages is not None:
+            ours = self.keys
+            return bool(ours and len(keys) > len(ours) and request.tools == self.tools and keys[: len(ours)] == ours)
+        if request.text is not None:
+            return self.text is not None and request.text.startswith(self.text)
+        assert request.tokens is not None
+        context = self.transcript.prompt.tobytes() + self.transcript.response.tobytes()
+        return self.keys is None and not self.transcript.images and request.tokens.tobytes().startswith(context)
 
-    def leads_to(self, ask: ChatRequest, gists: list[tuple[Any, ...]]) -> bool:
-        """Whether the request is all of this, unchanged, and then more."""
-        if self.busy:
-            return False
-        if ask.messages is not None:
-            ours = self.gists
-            return bool(ours and len(gists) > len(ours) and ask.tools == self.tools and gists[: len(ours)] == ours)
-        if ask.text is not None:
-            return self.text is not None and ask.text.startswith(self.text)
-        assert ask.tokens is not None
-        prompt, response = self.transcript.prompt, self.transcript.response
-        whole = prompt.tobytes() + response.tobytes()
-        return self.gists is None and not self.transcript.images and ask.tokens.tobytes().startswith(whole)
+    def add_tool_results(self, request: ChatRequest, received_at: float) -> None:
+        """Record the calls that a request answers. The time since the last answer counts as theirs."""
+        calls, start = {call.id: call for call in self.last_calls}, self.answered_at
+        for message in (request.messages or ())[len(self.keys or ()) :] if calls else ():
+            if call := calls.pop(message.get("tool_call_id", ""), None):
+                use = ToolUse(
+                    turn=self.last_turn,
+                    id=call.id,
+                    name=call.name,
+                    arguments=call.arguments,
+                    result=message_text(message),
+                    outcome="ok",
+                    seconds=received_at - start,
+                )
+                self.transcript.tool_calls.append(use)
+                times = {"queued": start, "start": start, "end": received_at}
+                event = Event("tool", call.name, **times, prompt_tokens=0, tokens=0, cached_tokens=None, outcome="ok")
+                self.transcript.events.append(event)
 
-
-class InsertionPoint(NamedTuple):
-    """Where a turn will go: after a strand's tokens, and then these."""
-
-    branch: Branch
-    given: Encoded
-
-    def whole(self) -> Encoded:
-        transcript = self.branch.transcript
-        tokens = np.concatenate([transcript.prompt, transcript.response, self.given.tokens])
-        return Encoded(tokens, transcript.with_images(self.given.images))
+    def add_answer(self, request: ChatRequest, keys: list[MessageKey], choice: ChatChoice, turn: int) -> None:
+        """Set the history to what the agent will send next. A prefilled answer and its continuation are one message."""
+        messages = request.messages or [{"role": "user", "content": request.text or ""}]
+        answer: Message = {"role": "assistant", "content": choice.text}
+        if messages[-1]["role"] == "assistant" and isinstance(messages[-1]["content"], str):
+            messages, answer["content"] = messages[:-1], messages[-1]["content"] + choice.text
+        if choice.calls:
+            answer["tool_calls"] = [call.to_dict() for call in choice.calls]
+        self.transcript.messages = [*messages, answer]
+        if request.messages is not None:
+            self.keys = [*keys[: len(messages)], message_key(answer)]
+        self.tools, self.last_calls, self.last_turn = request.tools, choice.calls, turn
+        self.answered_at = time.time()
+        self.has_thinking |= "</think>" in choice.text

@@ -1,4 +1,4 @@
-"""What all episodes of one call share."""
+"""What all episodes of one `generate` call or stream share."""
 
 import asyncio
 import itertools
@@ -12,22 +12,25 @@ from rollyard.chat import Chat
 from rollyard.chat.calls import Format, Parser
 from rollyard.errors import InputError
 from rollyard.fleet import Fleet
-from rollyard.fleet.interface import FleetClient
+from rollyard.fleet.client import FleetClient
 from rollyard.process.limits import check_positive
 from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt, Schema
 
-_starting_server = threading.Lock()
 Thinking = Literal["keep", "template"]
-episode_ids = itertools.count(secrets.randbits(30) << 32)  # several processes may share a fleet
+# The ids by which the scheduler knows samples. They start at random, because several processes may share a scheduler.
+sample_ids = itertools.count(secrets.randbits(30) << 32)
+_starting_server = threading.Lock()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class EpisodeOptions:
-    max_turns: int | None = None
-    max_tool_tokens: int | None = None
-    tool_format: Format = "auto"
-    thinking: Thinking = "keep"
+    """The keywords of `generate` that govern an episode. A journal stores them under these names."""
+
+    max_turns: int | None
+    max_tool_tokens: int | None
+    tool_format: Format
+    thinking: Thinking
 
     def __post_init__(self) -> None:
         for name in ("max_turns", "max_tool_tokens"):
@@ -38,38 +41,41 @@ class EpisodeOptions:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class EpisodeContext:
     fleet: Fleet | FleetClient
     chat: Chat | None
     toolbox: Toolbox
-    rules: EpisodeOptions
-    make_harness_server: Callable[["EpisodeContext"], Any] | None = None
+    options: EpisodeOptions
+    start_server: Callable[["EpisodeContext"], Any]  # `api.harness.HarnessServer`, which is in a higher layer
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    harness_server: Any = None  # the server behind `Episode.base_url`, once an agent has asked for that
+    _server: Any = None
     _parsers: dict[tuple[str, ...], Parser] = field(default_factory=dict)
 
-    def harness(self) -> Any:
+    def server(self) -> Any:
         """Return the server behind `Episode.base_url`, and start it if need be. Any thread may call this."""
-        assert self.make_harness_server
         with _starting_server:
-            self.harness_server = self.harness_server or self.make_harness_server(self)
-        return self.harness_server
+            self._server = self._server or self.start_server(self)
+        return self._server
+
+    async def close(self) -> None:
+        if self._server:
+            await self._server.close()
 
     def parser(self, prompt: Prompt) -> Parser:
-        """For the tools that this row is offered, or whose schemas it brings for its own agent."""
+        """Return the parser for the tools that a row is offered, or whose schemas it brings for its own agent."""
         if parser := self._parsers.get(prompt.offered):
             return parser
-        parser = self.parser_of(prompt.tools, prompt.offered)
+        parser = self.parser_for(prompt.tools, prompt.offered)
         if prompt.offered:
             self._parsers[prompt.offered] = parser
         return parser
 
-    def parser_of(self, tools: list[Schema] | None, offered: tuple[str, ...] = ()) -> Parser:
+    def parser_for(self, tools: list[Schema] | None, offered: tuple[str, ...] = ()) -> Parser:
         functions = [schema.get("function", schema) for schema in tools or ()]
         return Parser(
-            self.rules.tool_format,
+            self.options.tool_format,
             {f.get("name"): (f.get("parameters") or {}).get("properties") or {} for f in functions},
-            self.toolbox.tags(offered) if self.rules.tool_format == "tags" else {},
+            self.toolbox.tags(offered) if self.options.tool_format == "tags" else {},
             bool(self.chat and self.chat.template.opens_thinking),
         )

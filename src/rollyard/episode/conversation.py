@@ -1,187 +1,276 @@
 """The sample of an agent that speaks a chat API.
 
-A request that is an earlier one, its answer and more goes on from that segment's own tokens. Any other begins a
-segment. A turn is recorded only once it is whole, so a request that fails or is dropped leaves no trace.
+If a request only appends user or tool messages to an earlier exchange, the recorded token ids are reused. Any other
+request begins a segment. A turn is recorded only once it is complete, so a request that fails leaves no trace.
 """
 
 import asyncio
+import functools
 import itertools
+import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollyard.chat.chat import Encoded
-from rollyard.chat.messages import as_parts
-from rollyard.episode.branch import Branch, BudgetExhausted, ChatRequest, ContextTooLong, InsertionPoint, gist
-from rollyard.episode.context import EpisodeContext, episode_ids
-from rollyard.episode.pending import Pending
-from rollyard.episode.reading import context_key
+from rollyard.episode.branch import (
+    Branch,
+    BudgetExhausted,
+    ChatChoice,
+    ChatRequest,
+    ContextTooLong,
+    MessageKey,
+    message_key,
+    message_text,
+)
+from rollyard.episode.context import sample_ids
 from rollyard.episode.transcript import Transcript
-from rollyard.errors import InputError
+from rollyard.episode.turns import TurnRunner, parse_tool_calls
+from rollyard.errors import InputError, RollyardError, Stopped
 from rollyard.fleet import TurnRequest
 from rollyard.seeds import mix
-from rollyard.types import NO_TOKENS, Finish, Prompt, Sampling, TurnResult
+from rollyard.types import NO_TOKENS, Finish, Sampling, TurnResult
+
+_NOTHING = Encoded(NO_TOKENS)
+_SAME_LOGPROBS = ("max_tokens", "stop", "seed")  # the settings that do not change the distribution
 
 
-class Budget(Protocol):
-    left: int
+class PendingTurn(NamedTuple):
+    """One choice of a request. Its turn will follow the branch's tokens and then `given`."""
+
+    branch: Branch
+    given: Encoded
+    request: TurnRequest
+    task: asyncio.Task[TurnResult]
+
+
+@dataclass(slots=True, kw_only=True)
+class PendingRequest:
+    request: ChatRequest
+    keys: list[MessageKey]
+    sampling: Sampling
+    prompt_tokens: int
+    received_at: float
+    turns: list[PendingTurn]
+    choices: list[ChatChoice] = field(default_factory=list)
 
 
 class Conversation:
-    def __init__(
-        self,
-        stage: EpisodeContext,
-        prompt: Prompt,
-        sample: int,
-        budget: Budget,
-        deadline: float | None = None,
-        owner: int | None = None,
-    ) -> None:
-        assert stage.chat
-        self.stage, self.chat, self._prompt, self._sample = stage, stage.chat, prompt, sample
-        self.budget, self._deadline, self._owner = budget, deadline, owner
-        self.branches: list[Branch] = []  # the one that was answered last is last
-        self._lanes: list[int] = []  # idle ids in the fleet; there are several only if requests have overlapped
-        self.keys: set[int] = set()
+    """A request is `submit`, `choices`, and `commit` once its answer is sure to be sent. `release` must follow."""
+
+    def __init__(self, turns: TurnRunner) -> None:
+        assert turns.context.chat
+        self._turns, self._fleet, self.chat = turns, turns.context.fleet, turns.context.chat
+        self._branches: list[Branch] = []  # in the order of their last answers
+        self._idle_ids: list[int] = []  # reusing an id keeps the sample on its replica
+        self._used_keys: set[int] = set()
         self._tasks: set[asyncio.Task[TurnResult]] = set()
-        self.turns = 0
-        self.samplings: list[dict[str, Any]] = []
-        self.saved: dict[int, TurnResult] = {}
-        self.answered: dict[int, TurnResult] = {}
-        self.open_turns: dict[int, int] = {}
+        self._samplings: list[dict[str, Any]] = []
+        self._closed = False
         self.finish: Finish = "stop"
-        self.fault: str | None = None  # of the pool, in the last request
+        self.refused = False  # whether a request was refused for the sample's limits
+        self.error: str | None = None  # why the last request failed, if that was not the request's own fault
+        self.halted = False  # whether that error is that the fleet has stopped
         self.reward: float | None = None
-        self.halted = self.refused = self.closed = False
         self.on_close: Callable[[], object] = lambda: None
 
     @property
     def transcripts(self) -> list[Transcript]:
-        return [branch.transcript for branch in self.branches]
+        return [branch.transcript for branch in self._branches]
 
-    def notes(self) -> dict[str, Any]:
-        """For the sample's metadata: what its requests changed of the distribution that the logprobs are under."""
-        return {"request_sampling": self.samplings} if any(self.samplings) else {}
+    def metadata(self) -> dict[str, Any]:
+        """Return what the requests changed of the distribution that the logprobs are under."""
+        return {"request_sampling": self._samplings} if any(self._samplings) else {}
 
-    def count(self, ask: ChatRequest) -> int:
-        return len(self._opening(ask).tokens)
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(self._encode(request).tokens)
 
-    async def ask(self, ask: ChatRequest, n: int = 1) -> Pending:
-        """It raises `InputError` for the request's own faults, and `Stopped` if the pool is gone."""
-        sampling = self._prompt.sampling.replace(**ask.changes)
-        await self.stage.fleet.check_sampling(sampling)
-        if self.closed:
-            raise BudgetExhausted("this episode has ended")
-        gists = list(map(gist, ask.messages or ()))
-        place = self._continued(ask, gists) or self._new(self._opening(ask))
-        room = self._room(place)
-        # Further choices have the very same context, as prompts of their own.
-        places = [place, *(self._new(place.whole()) for _ in range(n - 1))]
-        pending = Pending(self, ask, gists, sampling, places)
-        for each in places:
-            order = self._order(each, sampling, room)
-            each.branch.busy, self.open_turns[order.sample] = True, order.key
-            pending.orders.append(order)
-            pending.work.append(task := asyncio.create_task(self._turn(order)))
-            self._tasks.add(task)
-            task.add_done_callback(lambda task, order=order: self._ended(task, order))  # type: ignore[misc]
-        return pending
+    async def submit(self, request: ChatRequest, n: int = 1) -> PendingRequest:
+        """Start generating `n` choices. Raise `InputError` if the request cannot be served."""
+        sampling = self._turns.prompt.sampling.replace(**request.changes)
+        await self._fleet.check_sampling(sampling)
+        self._check_open()
+        keys = list(map(message_key, request.messages or ()))
+        branch, given = self._continuation(request, keys) or (_new_branch(self._encode(request)), _NOTHING)
+        context = branch.transcript.extended(given.tokens, given.images)
+        room = self._room(context.context_tokens, len(given.tokens), n)
+        turns = [self._start(branch, given, context, sampling, room)]
+        for _ in range(n - 1):  # further choices have the same context, as prompts of their own
+            other = _new_branch(Encoded(np.concatenate([context.prompt, context.response]), tuple(context.images)))
+            turns.append(self._start(other, _NOTHING, other.transcript, sampling, room))
+        return PendingRequest(
+            request=request,
+            keys=keys,
+            sampling=sampling,
+            prompt_tokens=context.context_tokens,
+            received_at=time.time(),
+            turns=turns,
+        )
+
+    async def choices(self, submitted: list[PendingRequest]) -> list[ChatChoice]:
+        """Wait for the choices of these requests. Raise `Stopped` if the fleet has stopped."""
+        for pending in submitted:
+            await asyncio.wait([turn.task for turn in pending.turns])
+            self._check_open()
+            for number, turn in enumerate(pending.turns, self._turns.count):
+                if (result := turn.task.result()).finish in ("halted", "error"):
+                    self.error, self.halted = str(result.error), result.finish == "halted"
+                    raise (Stopped if self.halted else RollyardError)(result.error)
+                pending.choices.append(self._choice(pending, result, number))
+        return [choice for pending in submitted for choice in pending.choices]
+
+    def commit(self, submitted: list[PendingRequest]) -> None:
+        for pending in submitted:
+            for turn, choice in zip(pending.turns, pending.choices, strict=True):
+                self._record(pending, turn, choice)
+            pending.turns = []
+            changes = {name: value for name, value in pending.request.changes.items() if name not in _SAME_LOGPROBS}
+            if changes not in self._samplings:
+                self._samplings.append(changes)
+        self.error = None
+        # A request that ran beside these may have been refused the last turn.
+        if self.finish != "max_turns" or self._turns.has_turns_left():
+            self.finish, self.refused = "stop" if submitted[-1].choices[0].stopped else "length", False
+
+    def release(self, submitted: list[PendingRequest]) -> None:
+        """Give up the turns of these requests, unless they were committed."""
+        for turn in (turn for pending in submitted for turn in pending.turns):
+            turn.branch.busy = False
+            turn.task.cancel()
+            self._used_keys.discard(turn.request.key)
+            self._turns.release()
 
     async def close(self, complete: bool) -> None:
-        self.closed = True
+        self._closed = True
         self.on_close()
         for task in self._tasks:
             task.cancel()
-        while self._lanes:
-            self.stage.fleet.close_sample(self._lanes.pop(), complete)
+        while self._idle_ids:
+            self._fleet.close_sample(self._idle_ids.pop(), complete)
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def _turn(self, order: TurnRequest) -> TurnResult:
-        if order.begun is not None and order.begun.finish in ("stop", "length"):
-            return order.begun
-        return await self.stage.fleet.generate(order)
+    def _record(self, pending: PendingRequest, turn: PendingTurn, choice: ChatChoice) -> None:
+        request, branch = pending.request, turn.branch
+        branch.add_tool_results(request, pending.received_at)
+        branch.add_answer(request, pending.keys, choice, self._turns.count)
+        branch.text = None if request.text is None else request.text + self.chat.decode(choice.tokens, special=True)
+        branch.busy = False
+        branch.transcript.add_given(turn.given.tokens, turn.given.images)
+        self._turns.tokens_left -= len(turn.given.tokens)
+        self._turns.record(branch.transcript, turn.request, turn.task.result())
+        self._branches = [*(other for other in self._branches if other is not branch), branch]
 
-    def _ended(self, task: asyncio.Task[TurnResult], order: TurnRequest) -> None:
+    def _check_open(self) -> None:
+        if self._closed:
+            raise BudgetExhausted("this episode has ended")
+
+    def _start(self, branch: Branch, given: Encoded, context: Transcript, sampling: Sampling, room: int) -> PendingTurn:
+        # A context that this episode has sampled in before gets another key, and so another seed.
+        first_key, prompt = context.key(sampling), self._turns.prompt
+        key = next(key for repeat in itertools.count(1) if (key := mix(first_key, repeat)) not in self._used_keys)
+        self._used_keys.add(key)
+        sample_id = self._idle_ids.pop() if self._idle_ids else next(sample_ids)
+        seed = mix(key, prompt.epoch, prompt.row, self._turns.sample)
+        request = self._turns.request(sample_id, context, sampling, room=room, seed=seed, key=key)
+        self._tasks.add(task := asyncio.create_task(self._turns.run(request)))
+        task.add_done_callback(functools.partial(self._turn_ended, sample_id))
+        branch.busy = True
+        return PendingTurn(branch, given, request, task)
+
+    def _turn_ended(self, sample_id: int, task: asyncio.Task[TurnResult]) -> None:
         self._tasks.discard(task)
-        del self.open_turns[order.sample]
-        if self.closed or self._lanes or task.cancelled():
-            self.stage.fleet.close_sample(order.sample, False)
+        if self._closed or self._idle_ids or task.cancelled():
+            self._fleet.close_sample(sample_id, False)
         else:
-            self._lanes.append(order.sample)
+            self._idle_ids.append(sample_id)
 
-    def _continued(self, ask: ChatRequest, gists: list[tuple[object, ...]]) -> InsertionPoint | None:
-        fitting = [branch for branch in reversed(self.branches) if branch.leads_to(ask, gists)]
-        if not (branch := max(fitting, key=lambda branch: branch.size, default=None)):
+    def _continuation(self, request: ChatRequest, keys: list[MessageKey]) -> tuple[Branch, Encoded] | None:
+        """Find the longest branch that the request continues, and tokenize what the request adds to it."""
+        matching = [each for each in reversed(self._branches) if not each.busy and each.is_prefix_of(request, keys)]
+        if not (branch := max(matching, key=lambda each: each.transcript.context_tokens, default=None)):
             return None
         chat, transcript = self.chat, branch.transcript
         last = int(transcript.response[-1] if len(transcript) else transcript.prompt[-1])
-        if ask.messages is not None:
-            new = ask.messages[len(branch.gists or ()) :]
-            self._check_size("".join(part.get("text", "") for m in new for part in as_parts(m["content"])))
-            drops = branch.thought and self.stage.rules.thinking == "template"
-            if any(m["role"] not in ("user", "tool") for m in new) or (
-                drops and any(chat.template.drops_thinking(new, ask.tools))
-            ):
-                return None  # a template may put those anywhere
-            return InsertionPoint(branch, chat.after_turn(last, branch.calls, new, ask.tools))
-        if ask.text is not None:
-            self._check_size(rest := ask.text[len(branch.text or "") :])
-            return InsertionPoint(branch, Encoded(chat.encode_after(last, rest)))
-        assert ask.tokens is not None
-        return InsertionPoint(branch, Encoded(ask.tokens[branch.size :]))
+        if request.tokens is not None:
+            return branch, Encoded(request.tokens[transcript.context_tokens :])
+        if request.messages is None:
+            self._check_size(rest := (request.text or "")[len(branch.text or "") :])
+            return branch, Encoded(chat.encode_after(last, rest))
+        new = request.messages[len(branch.keys or ()) :]
+        self._check_size("".join(map(message_text, new)))
+        if any(message["role"] not in ("user", "tool") for message in new):
+            return None  # a template may put those anywhere
+        follows_template = branch.has_thinking and self._turns.context.options.thinking == "template"
+        if follows_template and any(chat.template.drops_thinking(new, request.tools)):
+            return None
+        given = chat.after_turn(last, branch.last_calls, new, request.tools)
+        if given.images:
+            try:
+                self._turns.check_first_image(transcript)
+            except RollyardError as error:
+                self.error = str(error)
+                raise
+        return branch, given
 
-    def _opening(self, ask: ChatRequest) -> Encoded:
+    def _encode(self, request: ChatRequest) -> Encoded:
         chat = self.chat
-        if ask.tokens is not None:
-            return Encoded(ask.tokens)
-        if ask.messages is None:
-            self._check_size(ask.text or "")
-            return Encoded(chat.encode(ask.text or "", as_start=True))
+        if request.tokens is not None:
+            return Encoded(request.tokens)
+        if request.messages is None:
+            self._check_size(request.text or "")
+            return Encoded(chat.encode(request.text or "", as_start=True))
         if not chat.has_template:
             raise InputError(f"{chat.name} has no chat template: start rollyard with --chat-template FILE")
-        self._check_size(text := chat.template.render(list(map(chat.guarded, ask.messages)), ask.tools, announce=True))
-        return chat.with_images(chat.encode_seamed(text), ask.messages)
-
-    def _new(self, opening: Encoded) -> InsertionPoint:
-        if not len(opening.tokens):
-            raise InputError("the prompt has no tokens")
-        return InsertionPoint(Branch(Transcript(*opening, [])), Encoded(NO_TOKENS))
+        text = chat.template.render(list(map(chat.guarded, request.messages)), request.tools, announce=True)
+        self._check_size(text)
+        return chat.with_images(chat.encode_seamed(text), request.messages)
 
     def _check_size(self, text: str) -> None:
-        if (limit := self.stage.fleet.context_tokens) and self.chat.surely_longer(text, limit):
+        """Refuse a text that is far too long, without tokenizing it."""
+        if (limit := self._fleet.context_tokens) and self.chat.surely_longer(text, limit):
             self.finish, self.refused = "length", True
             raise ContextTooLong(f"prompt is too long: the maximum context length is {limit} tokens")
 
-    def _room(self, place: InsertionPoint) -> int:
-        size, limit = place.branch.size + len(place.given.tokens), self.stage.fleet.context_tokens
-        left = self.budget.left - len(place.given.tokens)
-        if (most := self.stage.rules.max_turns) and self.turns >= most:
+    def _room(self, context_tokens: int, given_tokens: int, n: int) -> int:
+        turns = self._turns
+        if not turns.has_turns_left(n):
             self.finish, self.refused = "max_turns", True
-            raise BudgetExhausted(f"this episode has taken all of its {most} turns")
-        if left > 0 and not (limit and size >= limit):
-            return min(left, limit - size) if limit else left
+            raise BudgetExhausted(f"this episode has taken all of its {turns.context.options.max_turns} turns")
+        if room := turns.room(context_tokens, given_tokens):
+            return room
         self.finish, self.refused = "length", True
-        if left <= 0:
-            raise BudgetExhausted(f"this episode has used all of its {self._prompt.sampling.max_tokens} tokens")
-        raise ContextTooLong(
-            f"prompt is too long: it has {size} tokens, and the maximum context length is {limit} tokens"
+        if turns.tokens_left <= given_tokens:
+            raise BudgetExhausted(f"this episode has used all of its {turns.prompt.sampling.max_tokens} tokens")
+        limit = f"the maximum context length is {self._fleet.context_tokens} tokens"
+        raise ContextTooLong(f"prompt is too long: it has {context_tokens} tokens, and {limit}")
+
+    def _choice(self, pending: PendingRequest, result: TurnResult, turn: int) -> ChatChoice:
+        request, tokens = pending.request, np.frombuffer(result.tokens, np.int32).tolist()
+        text, calls = self.chat.decode(tokens), []
+        if request.tools and request.may_call and result.finish == "stop":
+            parser = self._turns.context.parser_for(request.tools)
+            content, parsed = parse_tool_calls(tokens, text, self.chat, parser, turn)
+            if calls := [call for call in parsed if not call.error]:
+                text = content
+        stops = [(text.find(stop), stop) for stop in pending.sampling.stop if stop in text]
+        end, stop = min(stops, default=(len(text), None))
+        cached = next((event.cached_tokens for event in result.events if event.kind == "request"), 0)
+        return ChatChoice(
+            text=text[:end],
+            calls=calls,
+            stopped=result.finish == "stop",
+            stop=stop,
+            tokens=tokens,
+            logprobs=np.frombuffer(result.logprobs, np.float32).tolist(),
+            prompt_tokens=pending.prompt_tokens,
+            cached_tokens=cached or 0,
         )
 
-    def _order(self, place: InsertionPoint, sampling: Sampling, room: int) -> TurnRequest:
-        """A context that this episode has sampled in before gets other noise."""
-        transcript, prompt = place.branch.transcript, self._prompt
-        response = np.concatenate([transcript.response, place.given.tokens])
-        images = transcript.with_images(place.given.images)
-        context = context_key(transcript.digest, len(transcript.prompt), response, images, sampling)
-        key = next(key for again in itertools.count(1) if (key := mix(context, again)) not in self.keys)
-        self.keys.add(key)
-        lane, seed = (
-            self._lanes.pop() if self._lanes else next(episode_ids),
-            mix(key, prompt.epoch, prompt.row, self._sample),
-        )
-        sizes = min(sampling.max_tokens, room), seed, room, False
-        order = TurnRequest(lane, transcript.digest, transcript.prompt, response, sampling, *sizes, images)
-        order.begun, order.deadline, order.key, order.owner = self.saved.get(key), self._deadline, key, self._owner
-        return order
+
+def _new_branch(prompt: Encoded) -> Branch:
+    if not len(prompt.tokens):
+        raise InputError("the prompt has no tokens")
+    return Branch(Transcript(prompt.tokens, prompt.images, []))

@@ -1,4 +1,4 @@
-"""One sample as an agent sees it."""
+"""One sample as its agent sees it."""
 
 import asyncio
 import contextlib
@@ -10,52 +10,40 @@ import numpy as np
 
 from rollyard.chat.chat import Encoded
 from rollyard.chat.messages import clean_messages, image_content, join_contents
-from rollyard.episode.context import EpisodeContext, episode_ids
+from rollyard.episode.context import sample_ids
 from rollyard.episode.conversation import Conversation
-from rollyard.episode.reading import cut_at_stop, read_calls, turn_key
 from rollyard.episode.sequence import TokenSequence
 from rollyard.episode.transcript import Transcript
+from rollyard.episode.turns import TurnRunner, parse_tool_calls
 from rollyard.errors import InputError, OutOfTokens, RollyardError, ServiceError, describe
-from rollyard.fleet import TurnRequest
 from rollyard.prompts.layout import plain
 from rollyard.rewards.values import Score, read_score
 from rollyard.seeds import mix
 from rollyard.tools.base import Tool
-from rollyard.types import Finish, Message, Prompt, Sample, Sampling, ToolCall, ToolUse, Turn, TurnResult, as_tokens
+from rollyard.types import Finish, Message, Sample, Sampling, ToolCall, ToolUse, Turn, TurnResult, as_tokens
 
 Agent = Callable[["Episode"], Awaitable[Any]]
 
 
 class Halted(BaseException):
-    """The fleet has stopped. No agent may take this for a fault of its own and go on."""
+    """The fleet has stopped. This is no `Exception`, so that an agent cannot catch it by accident and go on."""
 
 
 class Episode:
     """rollyard makes one for each sample, and hands it to the agent. `state` is for its agent's and tools' own use."""
 
-    def __init__(
-        self,
-        stage: EpisodeContext,
-        prompt: Prompt,
-        sample: int,
-        group: int,
-        saved: dict[int, TurnResult] | None,
-        deadline: float | None,
-        given_id: int | None = None,
-    ) -> None:
-        self._deadline, self._keyed = deadline, given_id is not None
-        self._asking: tuple[Transcript, int, Sampling, TurnResult | None] | None = None
+    def __init__(self, turns: TurnRunner, prompt_digest: int) -> None:
         self.state: dict[Any, Any] = {}
-        self._stage, self._prompt, self._sample, self._saved = stage, prompt, sample, saved
-        self._context = TokenSequence(stage, prompt, group)
+        self._turns, self._context, self._prompt = turns, turns.context, turns.prompt
+        self._toolbox = turns.context.toolbox
+        self._sequence = TokenSequence(turns, prompt_digest)
+        self._id = next(sample_ids) if turns.owner is None else turns.owner
         self._metadata: dict[str, Any] | None = None
         self._finish: Finish = "stop"
-        self._id, self._single = next(episode_ids) if given_id is None else given_id, False
-        self._busy: asyncio.Task[Any] | None = None
-        self._over = self._cut = False
-        self._talk: Conversation | None = None
-        self._url = ""
-        self._asked: list[tuple[Transcript, int, Sampling, TurnResult]] = []
+        self._busy_task: asyncio.Task[Any] | None = None
+        self._single_turn = self._ended = self._tool_output_cut = False
+        self._conversation: Conversation | None = None  # what has been asked at `base_url`
+        self._base_url = ""
 
     @property
     def row(self) -> int:
@@ -63,7 +51,7 @@ class Episode:
 
     @property
     def sample(self) -> int:
-        return self._sample
+        return self._turns.sample
 
     @property
     def answer(self) -> Any:
@@ -83,233 +71,229 @@ class Episode:
 
     @property
     def base_url(self) -> str:
-        """For a program that speaks OpenAI's or Anthropic's API. What it asks there becomes part of this sample."""
-        if self._talk is None:
-            if self._over:
+        """A URL for a program that speaks OpenAI's or Anthropic's API. Its requests become turns of this sample."""
+        if self._conversation is None:
+            if self._ended:
                 raise InputError("an episode has no base_url once its agent has returned")
-            self._context.chat("base_url")
-            stage, owner = self._stage, self._id if self._keyed else None
-            self._talk = Conversation(stage, self._prompt, self._sample, self._context, self._deadline, owner)
-            self._talk.saved = dict(self._saved or {})
-            self._url = stage.harness().admit(self._talk)
-        return self._url
+            self._sequence.require_chat("base_url")
+            self._conversation = Conversation(self._turns)
+            self._base_url = self._context.server().add(self._conversation)
+        return self._base_url
 
     @property
     def tokens_left(self) -> int:
         """What is left of the sample's budget, or of the engines' context if that is less."""
-        return self._context.room
+        return self._sequence.room
 
     async def generate(self, **changes: Any) -> Turn:
-        """The model's next turn. Any field of `Sampling` can be given, for this turn only."""
-        sampling, chat = self._prompt.sampling.replace(**changes), self._stage.chat
-        parser = self._stage.parser(self._prompt)
+        """Sample the model's next turn. Any field of `Sampling` can be given, for this turn only."""
+        sampling, chat = self._prompt.sampling.replace(**changes), self._context.chat
+        parser = self._context.parser(self._prompt)
         if parser.tags:
             sampling = sampling.replace(stop=[*sampling.stop, *(f"</{tag}>" for tag in parser.tags)])
         if changes:
-            await self._stage.fleet.check_sampling(sampling)
-        reply = await self._turn(sampling)
-        tokens = np.frombuffer(reply.tokens, np.int32).tolist()
+            await self._context.fleet.check_sampling(sampling)
+        result = await self._take_turn(sampling)
+        tokens = np.frombuffer(result.tokens, np.int32).tolist()
         text = chat.decode(tokens) if chat else None
         message: Message = {"role": "assistant", "content": text}
         calls: list[ToolCall] = []
         if chat and text is not None:
-            content, calls = read_calls(tokens, text, chat, parser, len(self._asked))
-            if self._prompt.tools and (whole := [call.to_dict() for call in calls if not call.error]):
-                message |= {"content": content, "tool_calls": whole}
-        self._context.said(message, calls)
-        logprobs = np.frombuffer(reply.logprobs, np.float32).tolist()
-        return Turn(tokens, logprobs, text, "stop" if reply.finish == "stop" else "length", calls)
+            content, calls = parse_tool_calls(tokens, text, chat, parser, self._turns.count)
+            if self._prompt.tools and (valid := [call.to_dict() for call in calls if not call.error]):
+                message |= {"content": content, "tool_calls": valid}
+        self._sequence.add_assistant_message(message, calls)
+        return Turn(
+            token_ids=tokens,
+            logprobs=np.frombuffer(result.logprobs, np.float32).tolist(),
+            text=text,
+            finish_reason="stop" if result.finish == "stop" else "length",
+            tool_calls=calls,
+        )
 
     async def call_tools(self, calls: Sequence[ToolCall]) -> list[ToolUse]:
         """Run these calls together, and add their results in this order. A service that fails raises `ServiceError`."""
         self._check_idle()
         self._check_turns()
-        context, offered, toolbox = self._context, self._prompt.offered, self._stage.toolbox
-        with self._working():
-            runs = [toolbox.run(call, offered, self) for call in calls]
+        sequence, offered = self._sequence, self._prompt.offered
+        with self._busy():
+            runs = [self._toolbox.run(call, offered, self) for call in calls]
             outcomes = [await runs[0]] if len(runs) == 1 else await asyncio.gather(*runs)
-            if any(outcome.result.images for outcome in outcomes):
-                await context.measure([png for outcome in outcomes for png in outcome.result.images])
+            if images := [png for outcome in outcomes for png in outcome.result.images]:
+                await sequence.preprocess_images(images)
         uses, messages = [], []
         for call, (kind, result, event) in zip(calls, outcomes, strict=True):
-            text = result.text if kind == "failed" else context.shortened(result.text)
-            self._cut |= (cut := result.cut or text != result.text)
-            facts = "cut" if cut and kind == "ok" else kind, event.end - event.start, result.reward, result.info
-            uses.append(ToolUse(len(self._asked) - 1, call.id, call.name, call.arguments, text, *facts))
-            context.now.events.append(event)
+            text = result.text if kind == "failed" else sequence.truncate_tool_output(result.text)
+            cut = result.cut or text != result.text
+            self._tool_output_cut |= cut
+            use = ToolUse(
+                turn=self._turns.count - 1,
+                id=call.id,
+                name=call.name,
+                arguments=call.arguments,
+                result=text,
+                outcome="cut" if cut and kind == "ok" else kind,
+                seconds=event.end - event.start,
+                reward=result.reward,
+                info=result.info,
+            )
+            uses.append(use)
+            sequence.current.events.append(event)
             content = join_contents([*map(image_content, result.images), text])
             messages.append({"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content})
-        context.now.tool_calls += uses
+        sequence.current.tool_calls += uses
         if failed := next((use for use in uses if use.outcome == "failed"), None):
             raise ServiceError(failed.result)
-        tags = {tag.tool: tag.result for tag in self._stage.parser(self._prompt).tags.values()}
+        tags = {tag.tool: tag.result for tag in self._context.parser(self._prompt).tags.values()}
         for message in messages:
-            if message["name"] in tags and len(context.now):
-                context.append_inline(tags[message["name"]], message)
+            if message["name"] in tags and len(sequence.current):
+                sequence.append_inline(tags[message["name"]], message)
             else:
-                context.append_messages([message])
+                sequence.append_messages([message])
         return uses
 
     def append_tokens(self, ids: Sequence[int]) -> None:
         """Add tokens that the model did not sample. What exceeds the budget is cut, and the sample is truncated."""
         self._check_idle()
-        self._context.append(Encoded(as_tokens(ids)))
+        self._sequence.append(Encoded(as_tokens(ids)))
 
     def append_messages(self, messages: Sequence[Message]) -> None:
         """Add messages as the model's template would write them after its last turn."""
         self._check_idle()
-        self._context.chat("append_messages")
-        self._context.append_messages(clean_messages(messages))
+        self._sequence.require_chat("append_messages")
+        self._sequence.append_messages(clean_messages(messages))
 
     def reset(self, messages: Sequence[Message] | Sequence[int]) -> None:
         """Go on from a rewritten context, of messages or of token ids, in a new segment."""
         self._check_idle()
         if len(messages) and isinstance(messages[0], numbers.Integral):
-            self._context.begin_segment(Encoded(as_tokens(messages)), [])
+            self._sequence.begin_segment(Encoded(as_tokens(messages)), [])
         else:
-            self._context.restart(clean_messages(messages))
+            self._sequence.restart(clean_messages(messages))
 
     def _check_idle(self) -> None:
-        if self._busy or self._over:
+        if self._busy_task or self._ended:
             raise InputError("an episode does one thing at a time, until its agent returns: await each generate()")
 
     def _check_turns(self) -> None:
-        if len(self._asked) == self._stage.rules.max_turns:
+        if not self._turns.has_turns_left():
             self._finish = "max_turns"
             raise OutOfTokens
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        self._busy = asyncio.current_task()
+    def _busy(self) -> Iterator[None]:
+        self._busy_task = asyncio.current_task()
         try:
             yield
         finally:
-            self._busy = None
+            self._busy_task = None
 
-    async def _turn(self, sampling: Sampling) -> TurnResult:
+    async def _take_turn(self, sampling: Sampling) -> TurnResult:
         self._check_idle()
         self._check_turns()
-        context, chat = self._context, self._stage.chat
-        context.flush(going_on=True)
-        transcript, budget = context.now, context.room
-        if not budget:
+        sequence, prompt = self._sequence, self._prompt
+        sequence.encode_messages(turn_follows=True)
+        transcript = sequence.current
+        if not (room := sequence.room):
             self._finish = "length"
             raise OutOfTokens
-        place = self._prompt.epoch, self.row, self._sample, len(context.transcripts)
-        seed = mix(sampling.seed or 0, transcript.digest, *place)
-        tokens, most = (transcript.prompt, transcript.response), min(sampling.max_tokens, budget)
-        order = TurnRequest(
-            self._id, transcript.digest, *tokens, sampling, most, seed, budget, self._single, transcript.images
+        seed = mix(
+            sampling.seed or 0, transcript.digest, prompt.epoch, self.row, self.sample, len(sequence.transcripts)
         )
-        order.deadline = self._deadline
-        if self._saved or self._keyed:
-            order.key = turn_key(transcript, len(transcript), sampling)
-            order.begun = self._saved.pop(order.key, None) if self._saved else None
-        if order.begun is not None and order.begun.finish in ("stop", "length"):
-            reply = order.begun
-        else:
-            self._asking = transcript, len(transcript), sampling, order.begun
-            with self._working():
-                reply = await self._stage.fleet.generate(order)
-            self._asking = None
-        if sampling.stop and len(reply.events) > 1 and chat:
-            cut_at_stop(reply, sampling.stop, chat)
-        self._asked.append((transcript, len(transcript), sampling, reply))
-        transcript.add_turn(reply)
-        context.left -= len(reply)
-        if reply.finish == "halted":
-            raise Halted(reply.error)
-        if reply.finish == "error":
-            raise RollyardError(reply.error)
-        if transcript.images:
-            context.check_strays(np.frombuffer(reply.tokens, np.int32))
-        self._finish = reply.finish
-        return reply
+        request = self._turns.request(self._id, transcript, sampling, room=room, seed=seed, last=self._single_turn)
+        try:
+            with self._busy():
+                result = await self._turns.run(request)
+        except BaseException:
+            self._turns.release()
+            raise
+        self._turns.record(transcript, request, result)
+        if result.finish == "halted":
+            raise Halted(result.error)
+        if result.finish == "error":
+            raise RollyardError(result.error)
+        self._finish = result.finish
+        return result
 
-    async def _play(self, agent: Agent | None) -> Sample:
-        begun: dict[Tool, str] = {}
+    async def _run(self, agent: Agent | None) -> Sample:
+        """Run the agent, or a single turn without one, and release whatever the episode holds."""
+        started_tools: dict[Tool, str] = {}
         reward = info = error = None
         complete = False
         try:
             try:
-                reward, info = await self._act(agent, begun)
+                reward, info = await self._run_agent(agent, started_tools)
                 complete = True
             finally:
-                self._leave(complete)
-                if self._talk:
-                    await self._talk.close(complete)
-                if begun and (rewards := await self._stage.toolbox.end(begun, self, complete)):
+                self._close_sample(complete)
+                if self._conversation:
+                    await self._conversation.close(complete)
+                if started_tools and (rewards := await self._toolbox.end(started_tools, self, complete)):
                     info = {"tool_rewards": rewards} | (info or {})
         except (Exception, SystemExit) as fault:
             if not complete and isinstance(fault.__context__, Halted | asyncio.CancelledError):
                 raise fault.__context__ from None
             error = describe(fault) if isinstance(fault, RollyardError) else f"the agent failed with {describe(fault)}"
-        return self._result(error, reward, info)
+        return self._to_sample(error, reward, info)
 
-    async def _act(self, agent: Agent | None, begun: dict[Tool, str]) -> Score:
-        await self._stage.fleet.check_sampling(self._prompt.sampling)
+    async def _run_agent(self, agent: Agent | None, started_tools: dict[Tool, str]) -> Score:
+        await self._context.fleet.check_sampling(self._prompt.sampling)
         try:
             if agent is None:
-                self._single = True
-                await self._turn(self._prompt.sampling)
+                self._single_turn = True
+                await self._take_turn(self._prompt.sampling)
                 return None, None
-            await self._stage.toolbox.begin(self._prompt.offered, self, begun)
+            await self._toolbox.begin(self._prompt.offered, self, started_tools)
             result = await agent(self)
         except OutOfTokens:
             result = None
         except Exception:
-            if not self._talk_has_ended():  # else the harness has failed on being told so
+            self._raise_conversation_error()
+            # A harness usually fails when it is refused a turn for the sample's limits. The sample is only truncated.
+            if not (self._conversation and self._conversation.refused):
                 raise
             result = None
-        if self._talk:
-            self._talk_has_ended()
-            result = self._talk.reward if result is None else result
-        self._context.flush(going_on=False)
-        scored = isinstance(result, numbers.Number | dict) or hasattr(result, "item")
-        return read_score(result) if scored else (None, None)
+        self._raise_conversation_error()
+        if result is None and self._conversation:
+            result = self._conversation.reward
+        self._sequence.encode_messages(turn_follows=False)
+        is_score = isinstance(result, numbers.Number | dict) or hasattr(result, "item")
+        return read_score(result) if is_score else (None, None)
 
-    def _talk_has_ended(self) -> bool:
-        """Whether the harness was refused a turn for the sample's limits. A fault of the pool is raised."""
-        if self._talk and self._talk.fault:
-            raise Halted(self._talk.fault) if self._talk.halted else RollyardError(self._talk.fault)
-        return bool(self._talk and self._talk.refused)
+    def _raise_conversation_error(self) -> None:
+        if self._conversation and (error := self._conversation.error):
+            raise Halted(error) if self._conversation.halted else RollyardError(error)
 
     def _transcripts(self) -> list[Transcript]:
-        own = self._context.transcripts
-        if not (self._talk and (theirs := self._talk.transcripts)):
+        own = self._sequence.transcripts
+        if not (self._conversation and (from_api := self._conversation.transcripts)):
             return own
-        return [transcript for transcript in own if len(transcript)] + theirs
+        return [transcript for transcript in own if len(transcript)] + from_api
 
-    def _leave(self, complete: bool) -> None:
-        self._over, fleet = True, self._stage.fleet
-        if self._busy:  # a turn that the agent began in another task, and did not wait for
-            self._busy.cancel()
-            self._busy.add_done_callback(lambda _: fleet.close_sample(self._id, False))
+    def _close_sample(self, complete: bool) -> None:
+        self._ended = True
+        fleet = self._context.fleet
+        if self._busy_task:  # a turn that the agent began in another task, and did not wait for
+            self._busy_task.cancel()
+            self._busy_task.add_done_callback(lambda _: fleet.close_sample(self._id, False))
         else:
             fleet.close_sample(self._id, complete)
 
-    def _result(self, error: str | None, reward: float | None = None, info: dict[str, Any] | None = None) -> Sample:
-        segments = [transcript.segment(self._stage.chat, self._single) for transcript in self._transcripts()]
+    def _to_sample(self, error: str | None, reward: float | None = None, info: dict[str, Any] | None = None) -> Sample:
         metadata = self._prompt.metadata if self._metadata is None else self._metadata
-        metadata = metadata | self._talk.notes() if self._talk else metadata
+        finish = "length" if self._sequence.overflowed else self._finish
+        if self._conversation:
+            metadata = metadata | self._conversation.metadata()
+            finish = self._conversation.finish if finish == "stop" else finish
+        if finish == "stop" and self._tool_output_cut:
+            finish = "tool_output"
+        segments = [transcript.segment(self._context.chat, self._single_turn) for transcript in self._transcripts()]
+        sample = Sample(row=self.row, sample=self.sample, segments=segments, finish_reason=finish, metadata=metadata)
         if error:
-            return Sample(self.row, self._sample, segments, "error", metadata, error=f"row {self.row}: {error}")
-        finish = "length" if self._context.overflowed else self._finish
-        finish = self._talk.finish if self._talk and finish == "stop" else finish
-        finish = "tool_output" if finish == "stop" and self._cut else finish
-        return Sample(self.row, self._sample, segments, finish, metadata, reward, info)
-
-    def _open_turns(self) -> dict[int, int]:
-        """The key of each, by the id that the fleet knows it by."""
-        own = {self._id: turn_key(*self._asking[:3])} if self._asking else {}
-        return own | (self._talk.open_turns if self._talk else {})
-
-    def _progress(self, peeked: dict[int, TurnResult]) -> dict[int, TurnResult]:
-        """The turns so far, for an episode that later asks for the same ones to go on from."""
-        begun = {turn_key(*self._asking[:3]): self._asking[3]} if self._asking and self._asking[3] else {}
-        asked = {turn_key(*turn[:3]): turn[3] for turn in self._asked if len(turn[3]) and turn[3].finish != "error"}
-        theirs = (self._talk.saved, self._talk.answered) if self._talk else ({}, {})
-        return (self._saved or {}) | theirs[0] | begun | peeked | asked | theirs[1]
+            sample.finish_reason, sample.error = "error", f"row {self.row}: {error}"
+        else:
+            sample.reward, sample.reward_info = reward, info
+        return sample
 
 
 class SingleTurnAgent:
@@ -319,5 +303,5 @@ class SingleTurnAgent:
         self._agent = agent
 
     async def __call__(self, episode: Episode) -> Any:
-        episode._single = True
+        episode._single_turn = True
         return await self._agent(episode)

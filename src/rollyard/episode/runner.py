@@ -1,178 +1,75 @@
-"""Where one call's episodes are played: in this process, or beside a fleet that is in another."""
+"""Running the episodes of one `generate` call or stream in this process."""
 
 import asyncio
-import contextlib
-import itertools
-import logging
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import cloudpickle
+from typing import NamedTuple
 
 from rollyard.episode.agents import AgentRegistry
-from rollyard.episode.context import EpisodeContext, EpisodeOptions
+from rollyard.episode.context import EpisodeContext
 from rollyard.episode.episode import Episode, Halted
-from rollyard.errors import InputError, RollyardError, describe
-from rollyard.process.rpc import Channel, ConnectionLost
-from rollyard.process.usercode import pickled
+from rollyard.episode.turns import SavedTurns, TurnRunner
+from rollyard.errors import describe
 from rollyard.rewards.signatures import Candidate
-from rollyard.rewards.threads import is_self_contained
-from rollyard.types import Prompt, TurnResult
-
-log = logging.getLogger("rollyard")
-Progress = dict[int, dict[int, TurnResult]]
-_hired = itertools.count()
+from rollyard.types import Prompt
 
 
 class EpisodeSpec(NamedTuple):
-    """One sample to be played."""
+    """One sample that is to be run."""
 
     prompt: Prompt
     sample: int
-    digest: int
-    saved: dict[int, TurnResult] | None
+    digest: int  # of the prompt's tokens
+    saved: SavedTurns | None
     deadline: float | None
-    id: int | None = None  # given if its worker may be lost: the fleet then keeps its turns under this
+    owner: int | None = None  # in a worker: the id under which the fleet keeps its turns, in case the worker is lost
 
 
 class EpisodeRunner:
-    """An episode is known by its number from `play` until `forget`."""
+    """Runs episodes, and knows each by the caller's number from `run` until `forget`."""
 
-    def __init__(self, stage: EpisodeContext, cast: AgentRegistry) -> None:
-        self.stage, self._cast = stage, cast
+    def __init__(self, context: EpisodeContext, agents: AgentRegistry) -> None:
+        self.context, self.agents = context, agents
         self._episodes: dict[int, Episode] = {}
 
-    async def play(self, number: int, part: EpisodeSpec) -> Candidate:
-        """It raises only `Halted`, and when it is cancelled."""
-        episode = self._episodes[number] = Episode(self.stage, *part)
+    async def run(self, number: int, spec: EpisodeSpec) -> Candidate:
+        """Run an episode to its end. A failure is the sample's `error`; only `Halted` and cancellation are raised."""
+        episode = self._episodes[number] = self._episode(spec)
         try:
-            sample = await episode._play(self._cast.agent(part.prompt))
+            sample = await episode._run(self.agents.agent(spec.prompt))
         except BaseException as error:
             task = asyncio.current_task()
             if isinstance(error, Halted | KeyboardInterrupt | GeneratorExit) or (task and task.cancelling()):
                 raise
-            sample = episode._result(f"the agent failed with {describe(error)}")  # such as a cancellation of its own
+            sample = episode._to_sample(f"the agent failed with {describe(error)}")  # such as its own cancellation
         return Candidate(sample, lambda: episode.messages)
 
-    def give_up(self, number: int, part: EpisodeSpec, error: str) -> Candidate:
-        """The sample with this error, and with the tokens that it has here."""
-        episode = self._episodes.get(number) or Episode(self.stage, *part)
-        return Candidate(episode._result(error), lambda: episode.messages)
+    def fail(self, number: int, spec: EpisodeSpec, error: str) -> Candidate:
+        """Return the sample with this error, and with the tokens that it has in this process."""
+        episode = self._episodes.get(number) or self._episode(spec)
+        return Candidate(episode._to_sample(error), lambda: episode.messages)
 
-    async def progress(self) -> Progress:
-        """Every episode's turns so far, the open one included. They go on."""
-        keys = {number: episode._open_turns() for number, episode in self._episodes.items()}
-        partial = await self.stage.fleet.peek([id for turns in keys.values() for id in turns])
-        return {
-            number: episode._progress({key: partial[id] for id, key in keys.get(number, {}).items() if partial.get(id)})
-            for number, episode in self._episodes.items()
-        }
+    async def progress(self) -> dict[int, SavedTurns]:
+        """Return every episode's turns so far, the running ones included. The episodes go on."""
+        running = {number: episode._turns.running() for number, episode in self._episodes.items()}
+        partial = await self.context.fleet.peek([id for keys in running.values() for id in keys])
+        progress = {}
+        for number, episode in self._episodes.items():
+            keys = running.get(number, {})
+            progress[number] = episode._turns.saved({key: partial[id] for id, key in keys.items() if partial.get(id)})
+        return progress
 
     def forget(self, number: int) -> None:
         self._episodes.pop(number, None)
 
+    async def renew_copies(self) -> None:
+        """Send the present agents and tools to whichever process runs copies of them."""
+
     async def flush(self) -> None:
-        """Wait until the samples that have begun have given the fleet their orders."""
-        await self.stage.fleet.flush()
+        """Wait until the first requests of the episodes that have begun have reached the fleet."""
+        await self.context.fleet.flush()
 
     async def close(self) -> None:
-        if self.stage.harness_server:
-            await self.stage.harness_server.close()
+        await self.context.close()
 
-
-@dataclass(frozen=True, slots=True)
-class RunnerSpec:
-    """What another process needs to play a call's episodes. A function is there as its pickle."""
-
-    agents: dict[str, str | bytes]
-    tools: list[str | bytes]
-    rules: EpisodeOptions
-    chat: tuple[Any, ...] | None
-    sandbox: str
-    scoring: tuple[Any, ...] | None = None  # the arguments of a `Scorer`, if it is to score too
-
-
-def packed(agents: Mapping[str, Any], tools: Sequence[Any], forced: bool) -> tuple[dict[str, Any], list[Any]] | None:
-    """None if a copy of these in another process might not do the same, as they reach the caller's objects."""
-    if not (
-        forced or all(isinstance(x, str | os.PathLike) or is_self_contained(x) for x in (*agents.values(), *tools))
-    ):
-        return None
-
-    def pack(item: Any) -> str | bytes:
-        return os.fspath(item) if isinstance(item, str | os.PathLike) else pickled(item, "an agent or a tool")
-
-    return {name: pack(agent) for name, agent in agents.items()}, list(map(pack, tools))
-
-
-class Parcels:
-    """A prompt is pickled once for its group, whose samples come one after another."""
-
-    def __init__(self) -> None:
-        self._last: tuple[Prompt | None, bytes | None] = None, None
-
-    def of(self, prompt: Prompt) -> bytes | None:
-        if self._last[0] is not prompt:
-            self._last = prompt, None
-            with contextlib.suppress(Exception):
-                self._last = prompt, cloudpickle.dumps(prompt)
-        return self._last[1]
-
-
-def unwrapped(answer: bytes | str) -> Candidate:
-    """From what `Venue.play` returns."""
-    if isinstance(answer, str):
-        raise Halted(answer)
-    sample, messages = cloudpickle.loads(answer)
-    return Candidate(sample, lambda: messages)
-
-
-class RemoteRunner(EpisodeRunner):
-    """A row that cannot be sent is played here."""
-
-    def __init__(self, stage: EpisodeContext, cast: AgentRegistry, channel: Channel) -> None:
-        super().__init__(stage, cast)
-        self._channel, self._number = channel, next(_hired)
-        self._parcels = Parcels()
-
-    @classmethod
-    async def hire(
-        cls, stage: EpisodeContext, cast: AgentRegistry, channel: Channel, kit: RunnerSpec, forced: bool
-    ) -> EpisodeRunner:
-        runner = cls(stage, cast, channel)
-        try:
-            await channel.call("runner_server.hire", runner._number, kit)
-        except RollyardError as error:
-            if forced:
-                raise InputError(f"the agent and tools cannot be loaded in another process: {error}") from error
-            log.info("episodes run in the caller's process: %s", error)
-            return EpisodeRunner(stage, cast)
-        return runner
-
-    async def play(self, number: int, part: EpisodeSpec) -> Candidate:
-        if (prompt := self._parcels.of(part.prompt)) is None:
-            return await super().play(number, part)
-        try:
-            answer = await self._channel.call("runner_server.play", self._number, number, prompt, *part[1:])
-        except ConnectionLost as error:
-            raise Halted(str(error)) from None
-        except RollyardError as error:
-            return self.give_up(number, part, f"{error}; pass isolate_agent=False")
-        return unwrapped(answer)
-
-    async def progress(self) -> Progress:
-        theirs = {}
-        with contextlib.suppress(RollyardError):
-            theirs = await self._channel.call("runner_server.progress", self._number)
-        return theirs | await super().progress()
-
-    def forget(self, number: int) -> None:
-        super().forget(number)
-        self._channel.tell("runner_server.forget", self._number, number)
-
-    async def close(self) -> None:
-        with contextlib.suppress(RollyardError):
-            await self._channel.call("runner_server.dismiss", self._number)
-        await super().close()
+    def _episode(self, spec: EpisodeSpec) -> Episode:
+        turns = TurnRunner(self.context, spec.prompt, spec.sample, spec.saved, spec.deadline, spec.owner)
+        return Episode(turns, spec.digest)

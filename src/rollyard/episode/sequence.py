@@ -1,97 +1,98 @@
-"""A sample's segments and its budget. Ids only ever get appended, so each token's context is the one the engine had."""
+"""The segments of an `Episode`. Ids are only ever appended, so each token's context is the one that the engine had."""
 
 from collections.abc import Sequence
 
 from rollyard.chat import Chat
 from rollyard.chat.chat import Encoded
-from rollyard.episode.context import EpisodeContext
 from rollyard.episode.transcript import Transcript
-from rollyard.errors import InputError, RollyardError
-from rollyard.process.usercode import in_thread
-from rollyard.types import Message, Prompt, Tokens, ToolCall
+from rollyard.episode.turns import TurnRunner
+from rollyard.errors import InputError
+from rollyard.process.threads import in_thread
+from rollyard.types import Message, ToolCall
 
 CUT = "\n[... cut ...]\n"
 CHARS_PER_TOKEN = 64  # more than any run of tokens has, so a huge text need not be tokenized to be cut
 
 
 class TokenSequence:
-    def __init__(self, stage: EpisodeContext, prompt: Prompt, digest: int) -> None:
-        self._stage, self._prompt = stage, prompt
-        opening = prompt.messages or ([] if prompt.text is None else [{"role": "user", "content": prompt.text}])
-        self.now = Transcript(prompt.token_ids, prompt.images, list(opening), digest)
-        self.transcripts = [self.now]
-        self.left = prompt.sampling.max_tokens
-        self.overflowed = False
-        self._unsent: list[Message] = []
-        self._calls: Sequence[ToolCall] = ()
-        self._thought = self._thought_earlier = False  # in this segment's last turn, and in any before that
+    """Turns messages and tool results into tokens, and begins a new segment when the context is rewritten."""
+
+    def __init__(self, turns: TurnRunner, prompt_digest: int) -> None:
+        self._turns, self._prompt, self._options = turns, turns.prompt, turns.context.options
+        prompt = turns.prompt
+        messages = prompt.messages or ([] if prompt.text is None else [{"role": "user", "content": prompt.text}])
+        self.current = Transcript(prompt.token_ids, prompt.images, list(messages), prompt_digest)
+        self.transcripts = [self.current]
+        self.overflowed = False  # whether given tokens were cut to fit the budget
+        self._unencoded: list[Message] = []
+        self._last_calls: Sequence[ToolCall] = ()
+        self._last_turn_thought = self._earlier_turn_thought = False  # in the current segment
 
     @property
     def room(self) -> int:
-        limit = self._stage.fleet.context_tokens
-        return max(min(self.left, limit - len(self.now.prompt) - len(self.now)), 0) if limit else self.left
+        return self._turns.room(self.current.context_tokens)
 
-    def chat(self, method: str) -> Chat:
-        if self._stage.chat is None:
+    def require_chat(self, method: str) -> Chat:
+        if self._turns.context.chat is None:
             raise InputError(f"episode.{method} needs a tokenizer: pass --model")
-        return self._stage.chat
+        return self._turns.context.chat
 
-    def said(self, message: Message, calls: Sequence[ToolCall]) -> None:
-        self.now.messages.append(message)
-        self._thought_earlier |= self._thought
-        self._calls, self._thought = calls, "</think>" in (message["content"] or "")
+    def add_assistant_message(self, message: Message, calls: Sequence[ToolCall]) -> None:
+        self.current.messages.append(message)
+        self._earlier_turn_thought |= self._last_turn_thought
+        self._last_turn_thought = "</think>" in (message["content"] or "")
+        self._last_calls = calls
 
     def append(self, given: Encoded) -> None:
-        self.flush(going_on=False)
+        self.encode_messages(turn_follows=False)
         tokens, images = given
         if len(tokens) > (room := self.room):
-            room = min([room, *(image.start for image in images if image.end > room)])  # half an image is none
-            tokens, images, self.overflowed = tokens[:room], tuple(i for i in images if i.end <= room), True
-        if images and not self.now.images:
-            self.check_strays(self.now.prompt, self.now.response)
-        self.now.add_given(tokens, images)
-        self.left = 0 if self.overflowed else self.left - len(tokens)
-
-    def check_strays(self, *texts: Tokens) -> None:
-        if self.chat("generate").vision.has_stray(*texts):
-            raise RollyardError("the model sampled an image's token, with which no forward pass would take the sample")
+            room = min([room, *(image.start for image in images if image.end > room)])  # never keep part of an image
+            tokens, images = tokens[:room], tuple(image for image in images if image.end <= room)
+            self.overflowed = True
+        if images:
+            self._turns.check_first_image(self.current)
+        self.current.add_given(tokens, images)
+        self._turns.tokens_left = 0 if self.overflowed else self._turns.tokens_left - len(tokens)
 
     def append_messages(self, messages: list[Message]) -> None:
-        if len(self.now):
-            self._unsent += messages  # they go through the template together, as it may join them
-            self.now.messages += messages
+        if len(self.current):
+            self._unencoded += messages  # they go through the template together, because it may join them
+            self.current.messages += messages
         else:
-            self.restart(self.now.messages + messages)
+            self.restart(self.current.messages + messages)
 
     def append_inline(self, tag: str, message: Message) -> None:
-        """A tool's answer inside the model's own turn, unless the model has closed that."""
-        chat, last = self.chat("call_tools"), int(self.now.response[-1])
+        """Add a tool's result in tags inside the model's own turn, unless the model has ended that turn."""
+        chat, last = self.require_chat("call_tools"), int(self.current.response[-1])
         if last in chat.special or not isinstance(message["content"], str):
             return self.append_messages([message])
         text = chat.tool_guard(message["content"])
         self.append(Encoded(chat.encode_seamed(f"\n\n<{tag}>{text}</{tag}>\n\n", last)))
-        return self.now.messages.append(message)
+        return self.current.messages.append(message)
 
-    def flush(self, going_on: bool) -> None:
-        """Turn the appended messages into tokens. If a turn follows, that may begin a segment."""
-        if not self._unsent:
+    def encode_messages(self, turn_follows: bool) -> None:
+        """Tokenize the appended messages. Before a turn, begin a new segment if the template drops earlier thinking."""
+        if not self._unencoded:
             return
-        chat, tools = self.chat("append_messages"), self._prompt.tools
-        messages, self._unsent = self._unsent, []
-        given = chat.after_turn(int(self.now.response[-1]), self._calls, messages, tools)
-        thoughts = self._thought, self._thought_earlier
-        follows = going_on and self._stage.rules.thinking == "template" and len(given.tokens) < self.left
-        if follows and any(thoughts) and any(map(min, thoughts, chat.template.drops_thinking(messages, tools))):
-            whole = self.now.messages
-            self.now.messages = whole[: -len(messages)]
-            self.restart(whole)
-            self.left -= len(given.tokens)
-            self._thought = thoughts[0]  # the template may have kept it for one more turn
-        else:
-            self.append(given)
+        chat, tools = self.require_chat("append_messages"), self._prompt.tools
+        messages, self._unencoded = self._unencoded, []
+        given = chat.after_turn(int(self.current.response[-1]), self._last_calls, messages, tools)
+        last_thought, earlier_thought = self._last_turn_thought, self._earlier_turn_thought
+        may_drop = turn_follows and self._options.thinking == "template" and (last_thought or earlier_thought)
+        if may_drop and len(given.tokens) < self._turns.tokens_left:
+            drops_last, drops_earlier = chat.template.drops_thinking(messages, tools)
+            if (last_thought and drops_last) or (earlier_thought and drops_earlier):
+                history = self.current.messages
+                self.current.messages = history[: -len(messages)]
+                self.restart(history)
+                self._turns.tokens_left -= len(given.tokens)
+                self._last_turn_thought = last_thought  # the template may have kept it for one more turn
+                return
+        self.append(given)
 
     def restart(self, messages: list[Message]) -> None:
-        chat, prompt = self.chat("reset"), self._prompt
+        chat, prompt = self.require_chat("reset"), self._prompt
         if not messages:
             raise InputError("a context needs at least one message")
         own = prompt.messages or ()  # the row's messages are encoded as they were at first
@@ -99,27 +100,28 @@ class TokenSequence:
         text = chat.template.render(guarded, prompt.tools, announce=bool(prompt.offered))
         self.begin_segment(chat.with_images(chat.encode_seamed(text), messages), messages)
 
-    def begin_segment(self, opening: Encoded, messages: list[Message]) -> None:
-        earlier, self.now = self.now, Transcript(*opening, messages)
-        if not len(earlier):
+    def begin_segment(self, prompt: Encoded, messages: list[Message]) -> None:
+        previous, self.current = self.current, Transcript(prompt.tokens, prompt.images, messages)
+        if not len(previous):
             self.transcripts.pop()
-            self.now.events, self.now.tool_calls = earlier.events, earlier.tool_calls
-        self.transcripts.append(self.now)
-        self._unsent, self._calls, self._thought, self._thought_earlier = [], (), False, False
+            self.current.events, self.current.tool_calls = previous.events, previous.tool_calls
+        self.transcripts.append(self.current)
+        self._unencoded, self._last_calls = [], ()
+        self._last_turn_thought = self._earlier_turn_thought = False
 
-    async def measure(self, pngs: list[bytes]) -> None:
-        """Finding an image's tokens takes long enough to hold up other episodes, and is then remembered."""
-        chat = self.chat("call_tools")
+    async def preprocess_images(self, pngs: list[bytes]) -> None:
+        """Find and cache the images' tokens in a thread, because that takes long enough to hold up other episodes."""
+        chat = self.require_chat("call_tools")
         try:
             await in_thread(lambda: [chat.vision.tokens(png) for png in pngs])
         except InputError as error:
             raise InputError(f"a tool's result cannot be used: {error}") from error
 
-    def shortened(self, text: str) -> str:
-        """A tool's output within its limit: its start and its end, where an error would be."""
-        chat, limit = self.chat("call_tools"), self._stage.rules.max_tool_tokens
-        if limit is None or limit > self.left:
-            return text[: CHARS_PER_TOKEN * (self.left + 1)]  # the budget cuts it, and ends the sample
+    def truncate_tool_output(self, text: str) -> str:
+        """Cut a tool's output to `max_tool_tokens`. Keep its start and its end, where an error would be."""
+        chat, limit, left = self.require_chat("call_tools"), self._options.max_tool_tokens, self._turns.tokens_left
+        if limit is None or limit > left:
+            return text[: CHARS_PER_TOKEN * (left + 1)]  # the budget cuts it, and ends the sample
         if len(text.encode()) < limit:
             return text
 

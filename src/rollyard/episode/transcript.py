@@ -1,4 +1,4 @@
-"""One segment as it grows. Adding to it never costs more for what it already holds."""
+"""One segment while it grows. The cost of an append does not depend on how much it already holds."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,23 @@ import numpy as np
 
 from rollyard.chat import Chat
 from rollyard.chat.messages import without_images
-from rollyard.seeds import digest
-from rollyard.types import NO_TOKENS, Event, Image, Message, Segment, Tokens, ToolUse, TurnResult, keyed
+from rollyard.seeds import digest, mix
+from rollyard.types import NO_TOKENS, Event, Image, Message, Sampling, Segment, Tokens, ToolUse, TurnResult, keyed
 
 
 def context_digest(tokens: Tokens, images: Sequence[Image]) -> int:
     return digest(keyed(tokens, images).tobytes())
 
 
+def turn_key(prompt_digest: int, response: Tokens, images: Sequence[Image], sampling: Sampling) -> int:
+    """Return the key under which a turn is saved: a hash of its context and its sampling settings."""
+    hashes = digest(response.tobytes()), digest(msgspec.json.encode(sampling)), *(image.digest for image in images)
+    return mix(prompt_digest, *hashes)
+
+
 class Transcript:
+    """A prompt, and the sampled and given tokens that followed it. Its length is that of the response."""
+
     def __init__(
         self, prompt: Tokens, images: Sequence[Image], messages: list[Message], known_digest: int | None = None
     ) -> None:
@@ -24,38 +32,50 @@ class Transcript:
         self.turns = 0
         self.events: list[Event] = []
         self.tool_calls: list[ToolUse] = []
-        self._ids, self._mask, self._logprobs, self._versions = NO_TOKENS, bytearray(), bytearray(), bytearray()
+        self._ids = NO_TOKENS  # with spare capacity at its end
+        self._mask, self._logprobs, self._versions = bytearray(), bytearray(), bytearray()
         self._experts: list[np.ndarray] = []
-        self._routed = 0
+        self._routed = 0  # how many tokens have their experts
 
     def __len__(self) -> int:
         return len(self._mask)
 
     @property
     def response(self) -> Tokens:
-        """A view, whose tokens never change."""
+        """A view of the response so far, which later appends do not change."""
         return self._ids[: len(self._mask)]
 
-    def add_turn(self, reply: TurnResult) -> None:
-        self._extend(np.frombuffer(reply.tokens, np.int32), b"\1", reply.logprobs, reply.versions)
-        self.events += reply.events
-        self.turns += len(reply) > 0
-        if reply.routed_experts:
-            experts = np.frombuffer(reply.routed_experts, np.int16).reshape(-1, *reply.experts_shape)
+    @property
+    def context_tokens(self) -> int:
+        return len(self.prompt) + len(self)
+
+    def key(self, sampling: Sampling) -> int:
+        return turn_key(self.digest, self.response, self.images, sampling)
+
+    def extended(self, tokens: Tokens, images: Sequence[Image]) -> "Transcript":
+        """Return a separate transcript with the same context and then these tokens, for a turn that may not be kept."""
+        copy = Transcript(self.prompt, self.images, [], self.digest)
+        copy.add_given(self.response)
+        copy.add_given(tokens, images)
+        return copy
+
+    def add_turn(self, result: TurnResult) -> None:
+        self._extend(np.frombuffer(result.tokens, np.int32), b"\1", result.logprobs, result.versions)
+        self.events += result.events
+        self.turns += len(result) > 0
+        if result.routed_experts:
+            experts = np.frombuffer(result.routed_experts, np.int16).reshape(-1, *result.experts_shape)
             # A later turn may compute the context again and route it a little differently; the first routing counts.
             self._experts.append(experts[self._routed :].copy())
             self._routed = max(self._routed, len(experts))
 
     def add_given(self, tokens: Tokens, images: Sequence[Image] = ()) -> None:
-        """The images are placed within these tokens."""
+        """Append tokens that the model did not sample. The images' positions count from the first of them."""
         if images:
-            self.images = self.with_images(images)
+            at = self.context_tokens
+            moved = (msgspec.structs.replace(image, start=at + image.start, end=at + image.end) for image in images)
+            self.images = (*self.images, *moved)
         self._extend(tokens, b"\0", bytes(4 * len(tokens)), b"\xff" * (4 * len(tokens)))
-
-    def with_images(self, images: Sequence[Image]) -> tuple[Image, ...]:
-        """Its own, and those of tokens that are to follow."""
-        at = len(self.prompt) + len(self)
-        return (*self.images, *(msgspec.structs.replace(i, start=at + i.start, end=at + i.end) for i in images))
 
     def _extend(self, tokens: Tokens, mask: bytes, logprobs: bytes, versions: bytes) -> None:
         start, end = len(self), len(self) + len(tokens)
@@ -67,27 +87,27 @@ class Transcript:
         self._logprobs += logprobs
         self._versions += versions
 
-    def segment(self, chat: Chat | None, single: bool) -> Segment:
-        """With `single`, the response is one turn, which has no message yet."""
-        ids, experts = self.response if len(self) == len(self._ids) else self.response.copy(), None
+    def segment(self, chat: Chat | None, single_turn: bool = False) -> Segment:
+        """Return the finished segment. With `single_turn`, the response has no message yet, and gets one here."""
+        ids = self.response if len(self) == len(self._ids) else self.response.copy()
+        experts = None
         if self._experts:
-            size = len(self.prompt) + len(ids)
-            experts = np.concatenate(self._experts)[:size]
-            experts = np.pad(experts, ((0, size - len(experts)), (0, 0), (0, 0)), constant_values=-1)
+            experts = np.concatenate(self._experts)[: self.context_tokens]
+            experts = np.pad(experts, ((0, self.context_tokens - len(experts)), (0, 0), (0, 0)), constant_values=-1)
         text = chat.decode(ids.tolist()) if chat else None
-        if single and len(ids):
+        if single_turn and len(ids):
             self.messages.append({"role": "assistant", "content": text})
         return Segment(
-            self.prompt,
-            ids,
-            np.frombuffer(self._mask, np.int8),
-            np.frombuffer(self._logprobs, np.float32),
-            np.frombuffer(self._versions, np.int32),
-            text,
-            self.turns,
-            experts,
-            self.events,
-            without_images(self.messages) if chat else None,
-            self.tool_calls,
-            [image.png for image in self.images],
+            prompt_ids=self.prompt,
+            response_ids=ids,
+            response_mask=np.frombuffer(self._mask, np.int8),
+            logprobs=np.frombuffer(self._logprobs, np.float32),
+            versions=np.frombuffer(self._versions, np.int32),
+            text=text,
+            turns=self.turns,
+            routed_experts=experts,
+            events=self.events,
+            messages=without_images(self.messages) if chat else None,
+            tool_calls=self.tool_calls,
+            images=[image.png for image in self.images],
         )

@@ -1,16 +1,26 @@
-"""Calls between two processes of ours, over a socket that nobody else has. Messages keep their order."""
+"""Remote calls between two of our processes, over a socket that no other process holds.
+
+Messages keep their order. Each is pickled by itself, so one that cannot be pickled or unpickled fails only its call.
+"""
 
 import asyncio
 import contextlib
 import functools
 import inspect
 import itertools
-import logging
+import operator
 import pickle
 import socket
+import struct
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rollyard.errors import RollyardError, describe
+
+BUFFER_BYTES = 1 << 24
+_HEADER = struct.Struct("<BqQ")  # the kind of message, the id of its call, and the size of its pickle
+_CALL, _CANCEL, _RESULT, _ERROR = range(4)
+_NO_REPLY = 0  # the id of a call whose caller does not wait
 
 
 class ConnectionLost(RollyardError):
@@ -18,120 +28,116 @@ class ConnectionLost(RollyardError):
 
 
 class RemoteObject:
-    """Stands for the object at this path on the other side. All its methods are coroutines."""
+    """A proxy for the object at a dotted path in another process. All of its methods are coroutines."""
 
-    def __init__(self, channel: "Channel", path: str) -> None:
-        self._channel, self._path = channel, path
+    def __init__(self, call: Callable[..., Awaitable[Any]], path: str) -> None:
+        self._call, self._path = call, path
 
     def __getattr__(self, name: str) -> Any:
-        return functools.partial(self._channel.call, f"{self._path}.{name}")
+        return functools.partial(self._call, f"{self._path}.{name}")
 
 
 class Channel:
-    """The other side may call the methods of `served`, also by a dotted path.
+    """One end of a connection. The other end may call the methods of `service`, also by a dotted path."""
 
-    All that is sent in one turn of the loop is pickled together, so a prompt that a group shares is sent once.
-    """
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, served: object, peer: str) -> None:
-        self._writer, self._served, self._peer = writer, served, peer
-        self._outbox: list[tuple[str, int, Any]] = []
-        self._numbers = itertools.count(1)
-        self._asked: dict[int, asyncio.Future[Any]] = {}
-        self._serving: dict[int, asyncio.Task[None]] = {}
-        self.listening = asyncio.create_task(self._listen(reader))
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, service: object, peer: str) -> None:
+        self._writer, self._service, self._peer = writer, service, peer
+        self._outbox: list[bytes] = []
+        self._ids = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[Any]] = {}
+        self._handlers: dict[int, asyncio.Task[None]] = {}
+        self.reading = asyncio.create_task(self._read(reader))  # ends when the connection does
 
     @classmethod
-    async def over(cls, end: socket.socket, served: object, peer: str) -> "Channel":
-        return cls(*await asyncio.open_connection(sock=end, limit=1 << 24), served, peer)
+    async def over(cls, sock: socket.socket, service: object, peer: str) -> "Channel":
+        reader, writer = await asyncio.open_connection(sock=sock, limit=BUFFER_BYTES)
+        return cls(reader, writer, service, peer)
 
-    def tell(self, method: str, *arguments: Any) -> None:
-        self._send("call", 0, (method, arguments))
+    @property
+    def closed(self) -> bool:
+        return self.reading.done()
+
+    def notify(self, method: str, *arguments: Any) -> None:
+        """Call a method without waiting for it. Its result and its errors are dropped."""
+        self._send(_CALL, _NO_REPLY, (method, arguments))
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """Cancelling it cancels the other side's work."""
-        if self.listening.done():
+        """Call a method and return its result. Cancelling the call cancels the work at the other end."""
+        if self.closed:
             raise ConnectionLost(f"{self._peer} has ended")
-        number = next(self._numbers)
-        answer = self._asked[number] = asyncio.get_running_loop().create_future()
-        self._send("call", number, (method, arguments))
+        call_id = next(self._ids)
         try:
-            return await answer
+            self._send(_CALL, call_id, (method, arguments))
+        except Exception as error:
+            raise RollyardError(f"a call of {method} cannot be sent to {self._peer}: {describe(error)}") from error
+        reply = self._replies[call_id] = asyncio.get_running_loop().create_future()
+        try:
+            return await reply
         except asyncio.CancelledError:
-            self._send("cancel", number, None)
+            self._send(_CANCEL, call_id, None)
             raise
         finally:
-            del self._asked[number]
+            del self._replies[call_id]
 
     async def close(self) -> None:
         self._flush()
-        self.listening.cancel()
-        await asyncio.wait([self.listening])
+        self.reading.cancel()
+        await asyncio.wait([self.reading])
 
-    def _send(self, kind: str, number: int, content: Any) -> None:
-        if not self._outbox:
+    def _send(self, kind: int, call_id: int, content: Any) -> None:
+        data = pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
+        if not self._outbox:  # one write carries all the messages of this iteration of the loop
             asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append((kind, number, content))
+        self._outbox += _HEADER.pack(kind, call_id, len(data)), data
 
     def _flush(self) -> None:
-        messages, self._outbox = self._outbox, []
-        if messages and not self._writer.is_closing():
-            data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-            self._writer.writelines([len(data).to_bytes(8, "little"), data])
+        chunks, self._outbox = self._outbox, []
+        if chunks and not self._writer.is_closing():
+            self._writer.write(b"".join(chunks))
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
+    async def _read(self, reader: asyncio.StreamReader) -> None:
         try:
             with contextlib.suppress(asyncio.IncompleteReadError, OSError):
                 while True:
-                    size = int.from_bytes(await reader.readexactly(8), "little")
-                    for message in pickle.loads(await reader.readexactly(size)):
-                        self._take(*message)
+                    kind, call_id, size = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+                    self._receive(kind, call_id, await reader.readexactly(size))
         finally:
             self._writer.close()
-            for task in self._serving.values():
-                task.cancel()
-            for answer in self._asked.values():
-                if not answer.done():
-                    answer.set_exception(ConnectionLost(f"{self._peer} has ended"))
+            for handler in self._handlers.values():
+                handler.cancel()
+            for reply in self._replies.values():
+                if not reply.done():
+                    reply.set_exception(ConnectionLost(f"{self._peer} has ended"))
 
-    def _take(self, kind: str, number: int, content: Any) -> None:
-        if kind == "call":
-            # Each is a task, so that a plain method does not overtake a coroutine that was called before it.
-            key = number or -next(self._numbers)
-            self._serving[key] = task = asyncio.create_task(self._serve(number, *content))
-            task.add_done_callback(lambda _: self._serving.pop(key))
-        elif kind == "cancel":
-            if number in self._serving:
-                self._serving[number].cancel()
-        elif (answer := self._asked.get(number)) and not answer.done():
-            answer.set_result(content) if kind == "result" else answer.set_exception(content)
+    def _receive(self, kind: int, call_id: int, data: bytes) -> None:
+        if kind == _CALL:
+            # Every call is a task, so that a plain method does not overtake a coroutine that was called before it.
+            key = call_id or -next(self._ids)
+            self._handlers[key] = handler = asyncio.create_task(self._handle(call_id, data))
+            handler.add_done_callback(lambda _: self._handlers.pop(key))
+        elif kind == _CANCEL:
+            if call_id in self._handlers:
+                self._handlers[call_id].cancel()
+        elif (reply := self._replies.get(call_id)) and not reply.done():
+            try:
+                content = pickle.loads(data)
+            except Exception as error:
+                kind, content = _ERROR, RollyardError(f"the reply of {self._peer} cannot be read: {describe(error)}")
+            reply.set_result(content) if kind == _RESULT else reply.set_exception(content)
 
-    async def _serve(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+    async def _handle(self, call_id: int, data: bytes) -> None:
+        method = "reading a call"
         try:
-            target: Any = self._served
-            for name in method.split("."):
-                target = getattr(target, name)
-            result = target(*arguments)
-            kind, content = "result", await result if inspect.isawaitable(result) else result
+            method, arguments = pickle.loads(data)
+            result = operator.attrgetter(method)(self._service)(*arguments)
+            kind, content = _RESULT, await result if inspect.isawaitable(result) else result
         except RollyardError as error:
-            kind, content = "error", error
+            kind, content = _ERROR, error
+        except (Exception, SystemExit) as error:
+            kind, content = _ERROR, RollyardError(f"{method} failed with {describe(error)}")
+        if call_id == _NO_REPLY:
+            return
+        try:
+            self._send(kind, call_id, content)
         except Exception as error:
-            kind, content = "error", RollyardError(f"{method} failed with {describe(error)}")
-        if number:
-            self._send(kind, number, content)
-
-
-class LogReceiver:
-    """Served to a child, whose `LogForwarder` calls it."""
-
-    def log(self, level: int, message: str) -> None:
-        logging.getLogger("rollyard").log(level, "%s", message)
-
-
-class LogForwarder(logging.Handler):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__()
-        self._channel, self._loop = channel, asyncio.get_running_loop()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._loop.call_soon_threadsafe(self._channel.tell, "log", record.levelno, record.getMessage())
+            self._send(_ERROR, call_id, RollyardError(f"the result of {method} cannot be sent: {describe(error)}"))

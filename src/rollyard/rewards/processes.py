@@ -1,157 +1,169 @@
-"""Reward calls in worker processes, which start as they are needed and are killed when a call hangs."""
+"""Reward processes. They start as they are needed, and one is killed when its call hangs."""
 
 import asyncio
 import contextlib
-import itertools
+import inspect
 import os
-import signal
-import socket
-import sys
+from collections.abc import Awaitable
 from typing import Any
 
 from rollyard.errors import describe
-from rollyard.rewards.values import Raised, RewardError, TimedOut
-from rollyard.rewards.worker import receive, send
+from rollyard.process.child import ChildProcess, ChildService
+from rollyard.process.copying import NotCopyable
+from rollyard.process.loop import outside_loop
+from rollyard.process.rpc import ConnectionLost
+from rollyard.rewards.calls import MAX_ASYNC_CALLS, CopyResult, LoadedCopy, RewardCopy, ThreadCaller
+from rollyard.rewards.values import RewardError, RewardRaised, RewardTimeout
 
-MOST_WORKERS = min(32, max(8, os.cpu_count() or 1))
-SHARED_CALLS = 256  # at once, for an async function
-START_S = 300.0
-PATIENCE_S = 0.1  # how long calls may find every worker busy before one more is started
-_BOOT = "import sys; sys.path[:0] = sys.argv[2:]; from rollyard.rewards.worker import main; main()"
-
-
-class CannotMove(RewardError):
-    """The function, or what it is given, cannot be had in another process."""
+MAX_PROCESSES = min(32, max(8, os.cpu_count() or 1))
+LOAD_S = 300.0  # for importing what the reward needs, which does not count against its time limit
+SCALE_UP_S = 0.1  # how long a call may find every process busy before one more is started
 
 
-class _Died(RewardError):
-    pass
+class RewardService(ChildService):
+    """What runs in a reward process."""
+
+    def load(self, copy: RewardCopy, timeout_s: float) -> None:
+        if copy.environ is not None:
+            os.environ.clear()
+            os.environ.update(copy.environ)
+        self._loaded, self._caller = LoadedCopy(copy), ThreadCaller(timeout_s)
+
+    async def call(self, keywords: bytes) -> CopyResult:
+        loaded = self._loaded
+        if loaded.copy.is_async:
+            return await self._caller.call_copy(loaded, keywords)
+        arguments = loaded.unpack(keywords)
+
+        def work() -> Any:
+            try:
+                result = loaded.function(**arguments)
+                return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+            except (Exception, SystemExit) as error:
+                return RewardRaised(describe(error))
+
+        return loaded.pack(await outside_loop(work))
 
 
-class _Worker:
-    def __init__(self, process: asyncio.subprocess.Process, writer: asyncio.StreamWriter) -> None:
-        self._process, self._writer = process, writer
-        self._calls: dict[int, asyncio.Future[tuple[str, Any]]] = {}
-        self._numbers = itertools.count()
-        self._reading: asyncio.Task[None] | None = None
-        self.alive = True
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
 
-    @classmethod
-    async def start(cls, source: str | bytes, timeout_s: float) -> "_Worker":
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # A session of its own keeps Ctrl-C from reaching it, and lets us end whatever it has started.
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        reader, writer = await asyncio.open_connection(sock=ours)
-        worker = cls(process, writer)
+
+class _RewardProcess:
+    """The caller's handle on one reward process, which starts at its first `load`."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._child = ChildProcess(RewardService, "the reward's process")
+        self._copy: RewardCopy | None = None
+        self._stopped = False
+
+    @property
+    def alive(self) -> bool:
+        return not (self._stopped or (self._copy and self._channel.closed))
+
+    async def load(self, copy: RewardCopy) -> None:
+        if copy == self._copy:
+            return
         try:
-            send(writer, (sys.path, source, timeout_s))
-            async with asyncio.timeout(START_S):
-                if problem := await receive(reader):
-                    raise CannotMove(f"the reward cannot be loaded in a worker process: {problem}")
+            if self._copy is None:
+                self._channel = await self._child.start()
+            async with asyncio.timeout(LOAD_S):
+                await self._channel.call("load", copy, self._timeout_s)
         except BaseException as error:
-            await worker.kill()
-            if isinstance(error, asyncio.IncompleteReadError | OSError):
-                raise CannotMove("the reward's worker process did not start") from error
+            reason = await self.stop()
+            if isinstance(error, ConnectionLost | OSError):
+                raise NotCopyable(f"the reward's worker process did not start ({reason})") from error
             raise
-        worker._reading = asyncio.create_task(worker._read(reader))
-        return worker
+        self._copy = copy
 
-    async def call(self, keywords: dict[str, Any], limit_s: float) -> Any:
-        number = next(self._numbers)
+    async def call(self, keywords: bytes) -> CopyResult:
+        """Call the copy that was loaded last. If that crashes or hangs, stop the process and raise."""
+        assert self._copy
+        # An async reward is timed in its process, which then lives on. The extra second is for a blocked loop.
+        limit_s = self._timeout_s + 1 if self._copy.is_async else self._timeout_s
+        call = asyncio.ensure_future(self._channel.call("call", keywords))
         try:
-            send(self._writer, (number, keywords))
-        except Exception as error:
-            raise CannotMove(f"the reward's arguments cannot be sent to its process: {describe(error)}") from error
-        answer = self._calls[number] = asyncio.get_running_loop().create_future()
-        try:
-            await asyncio.wait([answer], timeout=limit_s)
-            if not answer.done():  # if this process was what stood still, the answer is waiting to be read
-                await asyncio.wait([answer], timeout=0.05)
+            await asyncio.wait([call], timeout=limit_s)
+            if not call.done():  # if our own loop was blocked, the result is waiting to be read
+                await asyncio.wait([call], timeout=0.05)
         finally:
-            del self._calls[number]
-        if not answer.done():
-            await self.kill()
-            raise _Hung
-        kind, value = answer.result()
-        if kind == "result":
-            return value
-        raise {"error": Raised, "late": TimedOut, "died": _Died}[kind](value)
-
-    async def _read(self, reader: asyncio.StreamReader) -> None:
-        with contextlib.suppress(Exception):
-            while True:
-                number, *answer = await receive(reader)
-                if number in self._calls:
-                    self._calls[number].set_result(tuple(answer))
-        await self.kill()
-        code = self._process.returncode or 0
-        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        for answer_future in self._calls.values():
-            if not answer_future.done():
-                answer_future.set_result(("died", f"the reward crashed its process ({how})"))
-
-    async def kill(self) -> None:
-        if self.alive:
-            self.alive = False
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._writer.close()
-        await self._process.wait()
-
-
-class _Hung(TimedOut):
-    pass
-
-
-class Processes:
-    """A plain function has a worker to itself for each call. Calls of an async one share a worker, and if that
-    dies or hangs they are made again, each alone, so that only the guilty one fails."""
-
-    def __init__(self, source: str | bytes, is_async: bool, timeout_s: float) -> None:
-        self._source, self._is_async, self._timeout_s = source, is_async, timeout_s
-        self._workers: list[_Worker] = []
-        self._idle: asyncio.Queue[_Worker] = asyncio.Queue()
-        self._turn = asyncio.Lock()
-        self._shared: _Worker | None = None
-        self._shared_lock, self._shared_room = asyncio.Lock(), asyncio.Semaphore(SHARED_CALLS)
-
-    async def call(self, keywords: dict[str, Any]) -> Any:
-        limit_s = self._timeout_s + self._is_async  # an async worker reports a slow call itself, and lives on
-        if self._is_async:
-            async with self._shared_room:
-                async with self._shared_lock:
-                    if not (self._shared and self._shared.alive):
-                        self._shared = await _Worker.start(self._source, self._timeout_s)
-                with contextlib.suppress(_Died, _Hung):
-                    return await self._shared.call(keywords, limit_s)
-        worker = await self._take()
+            hung = call.cancel()
+        if hung:
+            await self.stop()
+            raise RewardTimeout
         try:
-            return await worker.call(keywords, limit_s)
+            return call.result()  # type: ignore[no-any-return]
+        except ConnectionLost:
+            raise RewardError(f"the reward crashed its process ({await self.stop()})") from None
+
+    async def stop(self) -> str:
+        self._stopped = True
+        return await self._child.stop()
+
+
+class RewardProcessPool:
+    """Gives each call of a plain function a process to itself.
+
+    Calls of an async function share one process. If that crashes or hangs, each is made again in a process of its
+    own, so that only the call at fault fails.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._processes: list[_RewardProcess] = []
+        self._idle: asyncio.Queue[_RewardProcess] = asyncio.Queue()
+        self._acquiring = asyncio.Lock()
+        self._shared = _RewardProcess(timeout_s)
+        self._shared_lock, self._shared_slots = asyncio.Lock(), asyncio.Semaphore(MAX_ASYNC_CALLS)
+
+    async def call(self, copy: RewardCopy, keywords: bytes) -> CopyResult:
+        if copy.is_async and (result := await self._call_shared(copy, keywords)):
+            return result
+        process = await self._acquire(copy)
+        try:
+            await process.load(copy)
+            return await process.call(keywords)
         except asyncio.CancelledError:
-            await worker.kill()
+            await process.stop()
             raise
         finally:
-            self._idle.put_nowait(worker)
-
-    async def _take(self) -> _Worker:
-        async with self._turn:
-            while True:
-                worker = None
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(PATIENCE_S if self._workers else 0):
-                        worker = await self._idle.get()
-                if worker and worker.alive:
-                    return worker
-                self._workers = [worker for worker in self._workers if worker.alive]
-                if len(self._workers) < MOST_WORKERS:
-                    self._workers.append(await _Worker.start(self._source, self._timeout_s))
-                    return self._workers[-1]
+            self._idle.put_nowait(process)
 
     async def close(self) -> None:
-        await asyncio.gather(*(worker.kill() for worker in (*self._workers, self._shared) if worker))
+        await asyncio.gather(*(process.stop() for process in (*self._processes, self._shared)))
+
+    async def _call_shared(self, copy: RewardCopy, keywords: bytes) -> CopyResult | None:
+        async with self._shared_slots:
+            async with self._shared_lock:
+                if not self._shared.alive:
+                    await self._shared.stop()
+                    self._shared = _RewardProcess(self._timeout_s)
+                process = self._shared
+                try:
+                    await process.load(copy)
+                except NotCopyable:  # perhaps another call has just ended the process
+                    return None
+            try:
+                return await process.call(keywords)
+            except RewardError:
+                if process.alive:
+                    raise
+        return None
+
+    async def _acquire(self, copy: RewardCopy) -> _RewardProcess:
+        """Return an idle process, or a new one. They start one at a time, so a quick reward gets only a few."""
+        async with self._acquiring:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(SCALE_UP_S if self._processes else 0):
+                        process = await self._idle.get()
+                    if process.alive:
+                        return process
+                    self._processes.remove(process)
+                    await process.stop()
+                if len(self._processes) < MAX_PROCESSES and self._idle.empty():
+                    process = _RewardProcess(self._timeout_s)
+                    await process.load(copy)
+                    self._processes.append(process)
+                    return process

@@ -15,6 +15,8 @@ _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class Candidate(NamedTuple):
+    """A finished sample that has not been scored yet."""
+
     sample: Sample
     messages: Callable[[], list[Message]]  # decoded only for a reward that asks for them
 
@@ -23,6 +25,8 @@ class Candidate(NamedTuple):
 
 
 class Signature:
+    """Reads a reward's parameters, and builds the keywords that they ask for."""
+
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -42,14 +46,14 @@ class Signature:
             )
 
     def keywords(self, prompt: Prompt, candidates: Sequence[Candidate]) -> dict[str, Any]:
-        makers = self._trl(prompt, candidates) if self.per_group else self._single(prompt, candidates[0])
-        if missing := [name for name in self._required if name not in makers]:
+        getters = self._trl(prompt, candidates) if self.per_group else self._single(prompt, candidates[0])
+        if missing := [name for name in self._required if name not in getters]:
             raise RewardError(f"the reward needs the column {missing[0]!r}, which the row does not have")
-        # Copies, so that a function that changes what it is given changes no other sample.
-        return {name: plain(make()) for name, make in makers.items() if self._takes_any or name in self._names}
+        # The values are copies, so a function that changes them affects no other sample.
+        return {name: plain(make()) for name, make in getters.items() if self._takes_any or name in self._names}
 
     def scores(self, result: Any, count: int) -> list[Any]:
-        """One unread result for each candidate."""
+        """Split a call's result into one for each candidate."""
         if not self.per_group:
             return [result]
         results = result.tolist() if hasattr(result, "tolist") else result
@@ -69,8 +73,8 @@ class Signature:
                 }
             values = (prompt.data_source, sample.text, prompt.answer, extra)
             return {name: _constant(value) for name, value in zip(_VERL, values, strict=True)}
-        makers = {"text": sample.text, "answer": prompt.answer, "metadata": sample.metadata}
-        return {name: _constant(value) for name, value in makers.items()} | {
+        getters = {"text": sample.text, "answer": prompt.answer, "metadata": sample.metadata}
+        return {name: _constant(value) for name, value in getters.items()} | {
             "messages": candidate.messages,
             "tool_calls": lambda: [dataclasses.asdict(use) for use in sample.tool_calls],
         }
@@ -84,9 +88,9 @@ class Signature:
             messages = candidate.messages()
             return messages[len(prompt.messages) :] if len(candidate.sample.segments) == 1 else messages
 
-        makers = {str(name): _constant([s.metadata.get(name) for s in samples]) for name in prompt.metadata}
-        makers.setdefault("solution", _constant([prompt.answer] * len(samples)))
-        return makers | {
+        getters = {str(name): _constant([s.metadata.get(name) for s in samples]) for name in prompt.metadata}
+        getters.setdefault("solution", _constant([prompt.answer] * len(samples)))
+        return getters | {
             "prompts": _constant([prompt.messages or prompt.text] * len(samples)),
             "completions": lambda: [completion(candidate) for candidate in candidates],
             "completion_ids": lambda: [sample.segments[-1].response_ids.tolist() for sample in samples],

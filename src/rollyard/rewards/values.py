@@ -1,4 +1,4 @@
-"""What a reward function may return."""
+"""What a reward function may return, and the ways in which a call of it can fail."""
 
 import math
 from collections.abc import Mapping
@@ -10,19 +10,23 @@ Score = tuple[float | None, dict[str, Any] | None]
 
 
 class RewardError(RollyardError):
-    """No score could be had."""
+    """A sample could not be scored."""
 
 
-class Raised(RewardError):
-    """The function raised an exception. It may be worth another call."""
+class RewardRaised(RewardError):
+    """The reward function raised an exception, so another call may succeed."""
 
 
-class TimedOut(RewardError):
-    pass
+class RewardTimeout(RewardError):
+    """The reward function ran past its time limit."""
+
+
+class CallNotCopyable(RewardError):
+    """This one call cannot be made in another process, for example because its arguments cannot be pickled."""
 
 
 def read_score(result: Any) -> Score:
-    """A number, None for "does not apply", or a dict with `score` or `reward` and other keys to keep."""
+    """Read a number, None for "does not apply", or a dict with `score` or `reward` and other keys to keep."""
     info = None
     if isinstance(result, Mapping):
         key = next((key for key in ("score", "reward") if key in result), None)

@@ -1,11 +1,11 @@
-"""The settings of one call, apart from its prompts, and what is set up for it."""
+"""The settings of one rollout, which is one `generate` call or stream, and the objects that are set up for it."""
 
 import asyncio
 import os
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any
 
 from rollyard.chat import Chat
 from rollyard.chat.calls import Format
@@ -17,99 +17,79 @@ from rollyard.errors import InputError
 from rollyard.metrics.counters import Counters
 from rollyard.prompts import Layout, Preparer
 from rollyard.prompts.prepare import check_n
-from rollyard.rewards.scorer import Reward, Scorer
+from rollyard.rewards.function import Reward
+from rollyard.rewards.scorer import Scorer
 from rollyard.tools.cache import Source
 from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt, Sampling
 
-Tools = Source | Iterable[Source]
+
+@dataclass(kw_only=True)
+class GenerateOptions:
+    """The keywords of `generate`, as the caller gave them. See docs/python.md."""
+
+    n: int = 1
+    sampling: Sampling | None = None
+    reward: Reward | None = None
+    agent: Agents | None = None
+    layout: Layout | None = None
+    limit: int | None = None
+    reward_timeout_s: float = 30.0
+    isolate_reward: bool | None = None
+    tools: Source | Iterable[Source] | None = None
+    max_turns: int | None = None
+    max_tool_tokens: int | None = None
+    tool_format: Format = "auto"
+    thinking: Thinking = "keep"
 
 
-class Settings(TypedDict, total=False):
-    """The keywords of `generate`."""
+class RolloutConfig(GenerateOptions):
+    """Those keywords once they are checked, with the defaults filled in and a seed chosen."""
 
-    n: int
-    sampling: Sampling | None
-    reward: Reward | None
-    agent: Agents | None
-    layout: Layout | None
-    limit: int | None
-    reward_timeout_s: float
-    isolate_reward: bool | None
-    tools: Tools | None
-    max_turns: int | None
-    max_tool_tokens: int | None
-    tool_format: Format
-    thinking: Thinking
-
-
-@dataclass(frozen=True, slots=True)
-class RolloutContext:
-    runner: EpisodeRunner
-    scorer: Scorer
-    preparer: Preparer
-    concurrency: int
-    counters: Counters
-
-    async def sent(self) -> None:
-        """Wait until the samples that were just handed to a job have given the fleet their orders."""
-        for _ in range(2):  # the first may have waited for a check of their sampling
-            for _ in range(4):
-                await asyncio.sleep(0)
-            await self.runner.flush()
-
-
-@dataclass(frozen=True, slots=True)
-class RolloutConfig:
-    """What one `generate` is asked for, checked, and with its seed settled."""
-
-    n: int
     sampling: Sampling
-    reward: Reward | None
-    cast: AgentRegistry
     layout: Layout
-    limit: int | None
-    reward_timeout_s: float
-    isolate_reward: bool | None
     tools: tuple[Source, ...]
-    rules: EpisodeOptions
 
-    @classmethod
-    def of(
-        cls,
-        n: int = 1,
-        sampling: Sampling | None = None,
-        reward: Reward | None = None,
-        agent: Agents | None = None,
-        layout: Layout | None = None,
-        limit: int | None = None,
-        reward_timeout_s: float = 30.0,
-        isolate_reward: bool | None = None,
-        tools: Tools | None = None,
-        max_turns: int | None = None,
-        max_tool_tokens: int | None = None,
-        tool_format: Format = "auto",
-        thinking: Thinking = "keep",
-    ) -> "RolloutConfig":
-        rules = EpisodeOptions(max_turns, max_tool_tokens, tool_format, thinking)
-        if not isinstance(sampling, Sampling | None):
-            raise InputError(f"sampling must be a rollyard.Sampling, not a {type(sampling).__name__}")
-        sampling = sampling or Sampling()
-        if sampling.seed is None:
-            sampling = sampling.replace(seed=secrets.randbits(48))
-        if limit is not None and not (isinstance(limit, int) and limit >= 1):
-            raise InputError(f"limit must be a whole number of rows, at least 1, not {limit!r}")
-        several = isinstance(tools, Iterable) and not isinstance(tools, str | os.PathLike | Mapping)
-        sources: tuple[Source, ...] = tuple(tools) if several else () if tools is None else (tools,)  # type: ignore[arg-type, assignment]
-        scoring = reward_timeout_s, isolate_reward
-        return cls(
-            check_n(n), sampling, reward, AgentRegistry(agent), layout or Layout(), limit, *scoring, sources, rules
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.episode_options = EpisodeOptions(
+            max_turns=self.max_turns,
+            max_tool_tokens=self.max_tool_tokens,
+            tool_format=self.tool_format,
+            thinking=self.thinking,
         )
+        if not isinstance(self.sampling, Sampling | None):
+            raise InputError(f"sampling must be a rollyard.Sampling, not a {type(self.sampling).__name__}")
+        if self.limit is not None and not (isinstance(self.limit, int) and self.limit >= 1):
+            raise InputError(f"limit must be a whole number of rows, at least 1, not {self.limit!r}")
+        self.n, self.sampling, self.layout = check_n(self.n), self.sampling or Sampling(), self.layout or Layout()
+        self.seed_given = self.sampling.seed is not None
+        self.set_default_seed(secrets.randbits(48))
+        tools = options.get("tools")
+        several = isinstance(tools, Iterable) and not isinstance(tools, str | os.PathLike | Mapping)
+        self.tools = () if tools is None else tuple(tools) if several else (tools,)
+        self.agents = AgentRegistry(self.agent)
 
-    def scorer(self, has_text: bool, sandbox: str) -> Scorer:
+    @property
+    def seed(self) -> int:
+        return self.sampling.seed or 0
+
+    def set_default_seed(self, seed: int) -> None:
+        """Use this seed, such as that of a run that is being resumed, unless the caller gave one."""
+        if not self.seed_given:
+            self.sampling = self.sampling.replace(seed=seed)
+
+    def scorer(self, has_text: bool, sandbox: str, has_workers: bool = False) -> Scorer:
         if self.tools and not has_text:
             raise InputError("tool calls are text, which needs a tokenizer: pass --model")
-        return Scorer(self.reward, self.reward_timeout_s, self.isolate_reward, has_text, sandbox)
+        return Scorer(
+            self.reward,
+            timeout_s=self.reward_timeout_s,
+            isolate=self.isolate_reward,
+            has_text=has_text,
+            sandbox=sandbox,
+            has_workers=has_workers,
+        )
 
     def preparer(
         self,
@@ -120,8 +100,32 @@ class RolloutConfig:
         tokenize: bool = True,
     ) -> Preparer:
         def check(prompt: Prompt) -> None:
-            self.cast.equip(prompt, toolbox, self.rules)
-            if self.reward or not self.cast.is_own(prompt):  # an agent may score its samples, and then needs no answer
+            self.agents.assign_tools(prompt, toolbox, self.episode_options)
+            # An agent may score its samples itself, and its rows then need no answer.
+            if self.reward or not self.agents.has_user_agent(prompt):
                 scorer.check(prompt)
 
         return Preparer(self.layout, self.sampling, self.n, chat, context_tokens, check, tokenize)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RolloutContext:
+    """What a yard has set up for one rollout."""
+
+    runner: EpisodeRunner
+    scorer: Scorer
+    preparer: Preparer
+    concurrency: int
+    counters: Counters
+
+    async def renew_copies(self) -> None:
+        """Copy again those of the user's functions that the user asked to run in other processes."""
+        self.scorer.renew_copy()
+        await self.runner.renew_copies()
+
+    async def flush(self) -> None:
+        """Wait until the first requests of the samples that were just handed to a job have reached the fleet."""
+        for _ in range(2):  # a sample first has its sampling settings checked
+            for _ in range(4):
+                await asyncio.sleep(0)
+            await self.runner.flush()

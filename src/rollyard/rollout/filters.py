@@ -4,5 +4,5 @@ from rollyard.types import Group
 
 
 def mixed_rewards(group: Group) -> bool:
-    """Drops a group whose rewards are all equal, as it gives no advantage. One with a failed sample stays."""
+    """Keep a group unless its rewards are all equal, which gives no advantage. A group with a failed sample is kept."""
     return len({sample.reward for sample in group.samples}) > 1 or any(sample.error for sample in group.samples)

@@ -8,93 +8,89 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rollyard.episode import Halted
-from rollyard.episode.runner import EpisodeRunner, EpisodeSpec
+from rollyard.episode.runner import EpisodeSpec
 from rollyard.episode.transcript import context_digest
+from rollyard.episode.turns import SavedTurns
 from rollyard.errors import Stopped
-from rollyard.metrics.counters import Counters
-from rollyard.rewards.scorer import Scorer
 from rollyard.rewards.signatures import Candidate
-from rollyard.types import Prompt, Sample, TurnResult
+from rollyard.rollout.config import RolloutContext
+from rollyard.types import Prompt, Sample
 
 log = logging.getLogger("rollyard")
-SHOWN_BAD_ROWS = 10
+LOGGED_BAD_ROWS = 10
 SAMPLES_PER_REPLICA = 512  # enough to make a GPU compute-bound; more only costs the client and the servers CPU
-LEAST_CONCURRENCY = 4096
+MIN_CONCURRENCY = 4096
 _numbers = itertools.count()
 
 
 def default_concurrency(replicas: int) -> int:
-    return max(LEAST_CONCURRENCY, SAMPLES_PER_REPLICA * replicas)
+    return max(MIN_CONCURRENCY, SAMPLES_PER_REPLICA * replicas)
 
 
-class Supply(Protocol):
+class PromptSource(Protocol):
     async def take(self) -> list[Prompt]:
-        """Nothing only at the end, or once it is closed."""
+        """Return the next prompts. The list is empty only at the end, or after `close`."""
 
     def close(self) -> None: ...
 
 
 class Sink(Protocol):
-    """One that is `resumable` gets the progress of unfinished samples. Any other gets them as errors, or not at all."""
+    """Where a job's samples go. If it is not `resumable`, unfinished samples reach it as errors, or not at all."""
 
     resumable: bool
 
     def wanted(self, prompt: Prompt) -> Sequence[int]: ...
 
-    def progress(self, prompt: Prompt, sample: int) -> dict[int, TurnResult] | None: ...
+    def saved_turns(self, prompt: Prompt, sample: int) -> SavedTurns | None: ...
 
     def finished(self, prompt: Prompt, samples: list[Sample]) -> None: ...
 
-    def unfinished(self, prompt: Prompt, sample: int, turns: dict[int, TurnResult]) -> None: ...
+    def unfinished(self, prompt: Prompt, sample: int, turns: SavedTurns) -> None: ...
 
 
 @dataclass(slots=True)
-class _Group:
+class _UnscoredGroup:
     size: int
-    played: dict[int, Candidate] = field(default_factory=dict)
+    candidates: dict[int, Candidate] = field(default_factory=dict)
 
 
 class Job:
+    """Runs and scores each sample in a task of its own, with at most the rollout's `concurrency` open at once."""
+
     def __init__(
-        self,
-        runner: EpisodeRunner,
-        scorer: Scorer,
-        sink: Sink,
-        concurrency: int,
-        counters: Counters,
-        deadline: Callable[[Prompt], float | None] = lambda _: None,
+        self, rollout: RolloutContext, sink: Sink, deadline: Callable[[Prompt], float | None] = lambda _: None
     ) -> None:
-        self._runner, self._scorer, self._sink = runner, scorer, sink
-        self._concurrency, self._counters, self._deadline = concurrency, counters, deadline
+        self._rollout, self._runner, self._scorer = rollout, rollout.runner, rollout.scorer
+        self._sink, self._deadline = sink, deadline
         self._open: dict[int, tuple[EpisodeSpec, asyncio.Task[None]]] = {}
         self._changed = asyncio.Event()
         self._failure: Exception | None = None
-        self._lost: str | None = None
+        self._halt_reason: str | None = None
         self._bad_rows = 0
 
-    async def run(self, supply: Supply) -> None:
-        self._supply = supply
-        self._runner.stage.fleet.reset_outage_timer()
+    async def run(self, source: PromptSource) -> None:
+        self._source = source
+        self._runner.context.fleet.reset_outage_timer()
         try:
-            while prompts := await supply.take():
+            while prompts := await source.take():
                 for prompt in prompts:
                     if samples := self._sink.wanted(prompt):
-                        await self._until_open(max(self._concurrency - len(samples), 0))
+                        await self._until_open_at_most(max(self._rollout.concurrency - len(samples), 0))
                         self._start(prompt, samples)
-            await self._until_open(0)
+            await self._until_open_at_most(0)
         finally:
-            supply.close()
-            await self._wind_down()
+            source.close()
+            await self._cancel_open()
 
     async def save(self) -> None:
-        """Give the sink the progress of the open samples, which go on."""
+        """Give the sink the turns of the open samples, which go on."""
         for number, turns in (await self._runner.progress()).items():
             if turns and number in self._open:
-                part = self._open[number][0]
-                self._sink.unfinished(part.prompt, part.sample, turns)
+                spec, _ = self._open[number]
+                self._sink.unfinished(spec.prompt, spec.sample, turns)
 
-    async def _until_open(self, most: int) -> None:
-        while len(self._open) > most and not self._failure:
+    async def _until_open_at_most(self, count: int) -> None:
+        while len(self._open) > count and not self._failure:
             await self._changed.wait()
             self._changed.clear()
         if self._failure:
@@ -103,48 +99,50 @@ class Job:
     def _start(self, prompt: Prompt, samples: Sequence[int]) -> None:
         if prompt.error:
             self._bad_rows += 1
-            if self._bad_rows <= SHOWN_BAD_ROWS:
-                log.warning(
-                    "%s%s", prompt.error, " (further bad rows are not logged)" * (self._bad_rows == SHOWN_BAD_ROWS)
-                )
-        group, digest = _Group(len(samples)), context_digest(prompt.token_ids, prompt.images)
+            if self._bad_rows <= LOGGED_BAD_ROWS:
+                last = " (further bad rows are not logged)" if self._bad_rows == LOGGED_BAD_ROWS else ""
+                log.warning("%s%s", prompt.error, last)
+        group, digest = _UnscoredGroup(len(samples)), context_digest(prompt.token_ids, prompt.images)
         for sample, number in zip(samples, _numbers, strict=False):
-            part = EpisodeSpec(prompt, sample, digest, self._sink.progress(prompt, sample), self._deadline(prompt))
-            self._open[number] = part, asyncio.create_task(self._see_through(group, number, part))
+            saved, deadline = self._sink.saved_turns(prompt, sample), self._deadline(prompt)
+            spec = EpisodeSpec(prompt=prompt, sample=sample, digest=digest, saved=saved, deadline=deadline)
+            self._open[number] = spec, asyncio.create_task(self._run_sample(group, number, spec))
 
-    async def _see_through(self, group: _Group, number: int, part: EpisodeSpec) -> None:
+    async def _run_sample(self, group: _UnscoredGroup, number: int, spec: EpisodeSpec) -> None:
+        prompt = spec.prompt
         try:
-            prompt, played = part.prompt, {number: await self._play(number, part)}
+            candidates = {number: await self._run_episode(number, spec)}
             if self._scorer.per_group:
-                group.played |= played
-                if len(group.played) < group.size:
+                group.candidates |= candidates
+                if len(group.candidates) < group.size:
                     return
-                played = dict(sorted(group.played.items()))
+                candidates = dict(sorted(group.candidates.items()))
             if self._scorer.wants(prompt) and not prompt.error:
-                await self._scorer.score(prompt, list(played.values()))
-            for each in played:
+                await self._scorer.score(prompt, list(candidates.values()))
+            for each in candidates:
                 del self._open[each]
                 self._runner.forget(each)
-            self._counters.add(samples := [candidate.sample for candidate in played.values()])
+            samples = [candidate.sample for candidate in candidates.values()]
+            self._rollout.counters.add(samples)
             self._sink.finished(prompt, samples)
         except Exception as error:
             self._failure = self._failure or error
-            self._supply.close()
+            self._source.close()
         self._changed.set()
 
-    async def _play(self, number: int, part: EpisodeSpec) -> Candidate:
-        if not (part.prompt.error or self._lost):
+    async def _run_episode(self, number: int, spec: EpisodeSpec) -> Candidate:
+        if not (spec.prompt.error or self._halt_reason):
             try:
-                return await self._runner.play(number, part)
+                return await self._runner.run(number, spec)
             except Halted as halt:
                 if self._sink.resumable:
                     raise Stopped(str(halt)) from None
-                self._lost = str(halt)  # the rest would each wait as long, for nothing
-        candidate = self._runner.give_up(number, part, self._lost or "bad row")
-        candidate.sample.error = part.prompt.error or candidate.sample.error
+                self._halt_reason = str(halt)  # the other samples would each wait as long, for nothing
+        candidate = self._runner.fail(number, spec, self._halt_reason or "bad row")
+        candidate.sample.error = spec.prompt.error or candidate.sample.error
         return candidate
 
-    async def _wind_down(self) -> None:
+    async def _cancel_open(self) -> None:
         try:
             if self._open and self._sink.resumable:
                 await self.save()

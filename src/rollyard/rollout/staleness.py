@@ -1,4 +1,4 @@
-"""How many groups may be open, and which make the next batch. Pure.
+"""The staleness bound of a stream, as pure logic: how many groups may be open, and which make the next batch.
 
 A group that opens once batch k has been asked for is due in batch k + staleness at the latest. For every batch, no more
 groups are due by then than the batches up to it hold, so none is ever late or has to be dropped. Only batches are
@@ -9,47 +9,47 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-Place = tuple[int, int]  # an epoch, and a position in its order
+Position = tuple[int, int]  # an epoch, and an index into its order of prompts
 
 
 @dataclass(slots=True)
 class StalenessWindow:
-    size: int
+    batch_size: int
     staleness: int
     delivered: int = 0
     horizon: int = -1  # the last batch for which work may start
-    dues: dict[Place, int] = field(default_factory=dict)  # of the open groups, earliest first
-    finished: set[Place] = field(default_factory=set)
+    due_batch: dict[Position, int] = field(default_factory=dict)  # of the open groups, earliest first
+    finished: set[Position] = field(default_factory=set)
 
     @property
     def room(self) -> int:
-        return max((self.horizon + 1 - self.delivered) * self.size - len(self.dues), 0)
+        return max((self.horizon + 1 - self.delivered) * self.batch_size - len(self.due_batch), 0)
 
-    def ask(self) -> None:
-        """The caller wants the next batch, so it has made any update that was to follow the last."""
+    def request_batch(self) -> None:
+        """Note that the caller wants the next batch, and so has made any update that was to follow the last one."""
         self.horizon = self.delivered + self.staleness
 
-    def open(self, place: Place) -> None:
+    def open(self, position: Position) -> None:
         assert self.room
-        self.dues[place] = self.horizon
+        self.due_batch[position] = self.horizon
 
-    def drop(self, place: Place) -> None:
-        del self.dues[place]
+    def drop(self, position: Position) -> None:
+        del self.due_batch[position]
 
-    def ready(self, ended: bool) -> list[Place]:
-        """The next batch, or nothing yet. Only when the input has ended can one be short."""
-        if len(self.finished) < (min(self.size, len(self.dues)) if ended else self.size):
+    def ready(self, input_ended: bool) -> list[Position]:
+        """Return the groups of the next batch, or none yet. A batch can be short only when the input has ended."""
+        if len(self.finished) < (min(self.batch_size, len(self.due_batch)) if input_ended else self.batch_size):
             return []
-        chosen = [place for place in self.dues if place in self.finished][: self.size]
-        left, total = Counter(self.dues.values()) - Counter(self.dues[place] for place in chosen), 0
+        chosen = [position for position in self.due_batch if position in self.finished][: self.batch_size]
+        left, total = Counter(self.due_batch.values()) - Counter(self.due_batch[position] for position in chosen), 0
         for due in sorted(left):
             total += left[due]
-            if total > (due - self.delivered) * self.size:
+            if total > (due - self.delivered) * self.batch_size:
                 return []
         return chosen
 
-    def deliver(self, places: Sequence[Place]) -> None:
-        for place in places:
-            del self.dues[place]
-            self.finished.remove(place)
+    def deliver(self, positions: Sequence[Position]) -> None:
+        for position in positions:
+            del self.due_batch[position]
+            self.finished.remove(position)
         self.delivered += 1

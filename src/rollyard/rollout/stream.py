@@ -1,4 +1,4 @@
-"""A flow as the caller sees it."""
+"""The public faces of a stream, for async code and for code that blocks."""
 
 import asyncio
 import contextlib
@@ -10,20 +10,20 @@ from rollyard.batch import Batch
 from rollyard.errors import RollyardError
 from rollyard.rollout.stream_driver import StreamDriver
 
-Start = Callable[[Coroutine[Any, Any, Any]], Any]  # on the yard's loop, from any thread
+Submit = Callable[[Coroutine[Any, Any, Any]], Any]  # starts a coroutine on the yard's loop, from any thread
 
 
-def _soon(start: Start, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    with contextlib.suppress(RollyardError):  # the yard is closed, and with it the flow
-        start(work())
+def _in_background(submit: Submit, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    with contextlib.suppress(RollyardError):  # the yard is closed, and with it the stream
+        submit(work())
 
 
 class AsyncStream:
-    """Made by `AsyncYard.stream`. See docs/training.md."""
+    """An async iterator of batches, which `AsyncYard.stream` returns. See docs/training.md."""
 
-    def __init__(self, flow: StreamDriver, start: Start) -> None:
-        self._flow = flow
-        weakref.finalize(self, _soon, start, flow.close).atexit = False
+    def __init__(self, driver: StreamDriver, submit: Submit) -> None:
+        self._driver = driver
+        weakref.finalize(self, _in_background, submit, driver.close).atexit = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -33,34 +33,34 @@ class AsyncStream:
 
     async def __aiter__(self) -> AsyncIterator[Batch]:
         try:
-            while isinstance(batch := await self._flow.advance(), Batch):
+            while isinstance(batch := await self._driver.advance(), Batch):
                 yield batch
         finally:
-            await self._flow.suspend()
+            await self._driver.suspend()
 
     async def __anext__(self) -> Batch:
-        if not isinstance(batch := await self._flow.advance(), Batch):
+        if not isinstance(batch := await self._driver.advance(), Batch):
             raise StopAsyncIteration
         return batch
 
     async def state_dict(self) -> dict[str, Any]:
-        """Where the stream is, with its finished groups and the tokens of unfinished samples. Generation goes on."""
-        return await self._flow.save()
+        """Return a checkpoint, with the finished groups and the tokens of unfinished samples. Generation goes on."""
+        return await self._driver.save()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Before the first batch, on a stream of the same prompts."""
-        self._flow.load(state)
+        """Resume from a checkpoint. Call this before the first batch, on a stream of the same prompts."""
+        self._driver.load(state)
 
     async def close(self) -> None:
-        await asyncio.shield(self._flow.close())
+        await asyncio.shield(self._driver.close())
 
 
 class Stream:
-    """Made by `Yard.stream`. It is `AsyncStream` for code that blocks."""
+    """An iterator of batches, which `Yard.stream` returns. It has the methods of `AsyncStream`, but they block."""
 
-    def __init__(self, flow: StreamDriver, start: Start) -> None:
-        self._flow, self._start = flow, start
-        weakref.finalize(self, _soon, start, flow.close).atexit = False
+    def __init__(self, driver: StreamDriver, submit: Submit) -> None:
+        self._driver, self._submit = driver, submit
+        weakref.finalize(self, _in_background, submit, driver.close).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -73,15 +73,15 @@ class Stream:
             while (batch := next(self, None)) is not None:
                 yield batch
         finally:
-            _soon(self._start, self._flow.suspend)  # not waited for, as a collection may run this in any thread
+            _in_background(self._submit, self._driver.suspend)  # the garbage collector may run this in any thread
 
     def __next__(self) -> Batch:
         while True:
-            asked = self._start(self._flow.advance())
+            advancing = self._submit(self._driver.advance())
             try:
-                step = asked.result()
+                step = advancing.result()
             finally:
-                asked.cancel()
+                advancing.cancel()
             if step is None:
                 raise StopIteration
             if isinstance(step, Batch):
@@ -90,14 +90,14 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         try:
-            saving = self._start(self._flow.save())
+            saving = self._submit(self._driver.save())
         except RollyardError:  # the yard is closed, so nothing changes any more
-            return self._flow.state()
+            return self._driver.state()
         return saving.result()  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._flow.load(state)
+        self._driver.load(state)
 
     def close(self) -> None:
         with contextlib.suppress(RollyardError):
-            self._start(self._flow.close()).result()
+            self._submit(self._driver.close()).result()

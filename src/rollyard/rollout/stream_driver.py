@@ -1,133 +1,150 @@
-"""One stream. Each prompt of each epoch is delivered or filtered exactly once, also across a saved state."""
+"""Runs one stream. Each prompt of each epoch is delivered or filtered exactly once, also across a checkpoint."""
 
 import asyncio
 import contextlib
-import dataclasses
 import inspect
 import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rollyard.batch import Batch
 from rollyard.episode.transcript import context_digest
-from rollyard.errors import InputError
-from rollyard.process.usercode import in_thread
-from rollyard.rollout import stream_state as state
+from rollyard.episode.turns import SavedTurns
+from rollyard.errors import InputError, RollyardError, describe
+from rollyard.process.threads import in_thread
+from rollyard.rollout import stream_state
 from rollyard.rollout.config import RolloutConfig, RolloutContext
 from rollyard.rollout.job import Job
-from rollyard.rollout.staleness import Place, StalenessWindow
-from rollyard.rollout.stream_reader import Reader
+from rollyard.rollout.staleness import Position, StalenessWindow
+from rollyard.rollout.stream_reader import EpochReader
+from rollyard.rollout.stream_state import SavedGroup, StreamState
 from rollyard.store.records import flatten, restore
-from rollyard.types import Group, Prompt, Sample, TurnResult
+from rollyard.types import Group, Prompt, Sample
 
 log = logging.getLogger("rollyard")
-# For the schedule, each batch is due this long after the one before: more than a sample takes, so that an earlier
+# For the scheduler, each batch is due this long after the one before. That is more than a sample takes, so an earlier
 # batch always goes first. A `generate` call, which somebody waits for, goes before all of them.
 BATCH_S = 3600.0
-DROPPED_BATCHES = 20
+WARN_AFTER_DROPPED_BATCHES = 20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class StreamConfig:
+    """The keywords that `stream` takes beside those of `generate`. See docs/training.md."""
+
     groups_per_batch: int
-    max_staleness: int
-    keep: Callable[[Group], Any] | None
-    epochs: int | None
-    shuffle: bool
-    isolate_agent: bool | None
+    max_staleness: int = 0
+    keep: Callable[[Group], Any] | None = None
+    epochs: int | None = 1
+    shuffle: bool = False
+    isolate_agent: bool | None = None
 
     def __post_init__(self) -> None:
-        counts = {"groups_per_batch": (self.groups_per_batch, 1), "max_staleness": (self.max_staleness, 0)}
-        for name, (value, least) in (counts | {"epochs": (1 if self.epochs is None else self.epochs, 1)}).items():
-            if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        for name, least in (("groups_per_batch", 1), ("max_staleness", 0), ("epochs", 1)):
+            value = getattr(self, name)
+            endless = name == "epochs" and value is None
+            if not endless and (not isinstance(value, int) or isinstance(value, bool) or value < least):
                 raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}")
         if not (self.keep is None or callable(self.keep)) or inspect.iscoroutinefunction(self.keep):
             raise InputError("keep must be a plain function that takes a group and says whether to keep it")
 
 
-class Home(Protocol):
-    """What a flow needs of its yard."""
+class PoolWeights(Protocol):
+    """What a stream needs of `yard.weight_sync.WeightSync`."""
 
-    @property
-    def version(self) -> int: ...
+    version: int
 
-    def _check_serving(self) -> None: ...
+    def check_serving(self) -> None: ...
 
-    async def _adopt(self, version: int) -> None: ...
-
-    def _rig(
-        self, call: RolloutConfig, ahead: bool, isolate: bool | None
-    ) -> contextlib.AbstractAsyncContextManager[RolloutContext]: ...
+    async def adopt(self, version: int) -> None: ...
 
 
 @dataclass(slots=True)
-class _Open:
-    place: Place
+class _OpenGroup:
+    position: Position
     prompt: Prompt
     samples: dict[int, Sample] = field(default_factory=dict)
-    turns: dict[int, dict[int, TurnResult]] = field(default_factory=dict)
+    turns: dict[int, SavedTurns] = field(default_factory=dict)  # of the unfinished samples
+
+    def finished(self) -> Group:
+        return Group(self.prompt, [self.samples[index] for index in range(self.prompt.n)])
 
 
-class _Supply:
+class _PromptQueue:
     def __init__(self, prompts: list[Prompt]) -> None:
-        self.prompts, self.changed, self._closed = prompts, asyncio.Event(), False
+        self._prompts, self._changed, self._closed = prompts, asyncio.Event(), False
+
+    def put(self, prompt: Prompt) -> None:
+        self._prompts.append(prompt)
+        self._changed.set()
 
     async def take(self) -> list[Prompt]:
-        while not (self.prompts or self._closed):
-            self.changed.clear()
-            await self.changed.wait()
-        prompts, self.prompts = self.prompts, []
+        while not (self._prompts or self._closed):
+            self._changed.clear()
+            await self._changed.wait()
+        prompts, self._prompts = self._prompts, []
         return [] if self._closed else prompts
 
     def close(self) -> None:
         self._closed = True
-        self.changed.set()
+        self._changed.set()
+
+
+class _RunningJob(NamedTuple):
+    job: Job
+    queue: _PromptQueue
+    task: asyncio.Task[None]
 
 
 class StreamDriver:
-    """It is the sink of its job. Work starts only when a batch is asked for, and to replace a filtered group."""
+    """Feeds a job and is its sink. Work starts only when a batch is asked for, and to replace a filtered group."""
 
     resumable = True
 
     def __init__(
-        self, home: Home, source: Any, call: RolloutConfig, seed_given: bool, pacing: StreamConfig, blocking: bool
+        self,
+        prompts: Any,
+        config: RolloutConfig,
+        options: StreamConfig,
+        *,
+        weights: PoolWeights,
+        open_rollout: Callable[[], contextlib.AbstractAsyncContextManager[RolloutContext]],
+        blocking: bool,
     ) -> None:
-        self._home, self._call, self._seed_given, self._pacing = home, call, seed_given, pacing
-        self._reader = Reader(source, call.layout, call.limit, pacing.epochs, pacing.shuffle)
-        self._reader.seek((0, 0), (), self._seed)
-        self._caller_reads = blocking and not self._reader.in_any_thread
-        self._book, self._cursor = StalenessWindow(pacing.groups_per_batch, pacing.max_staleness), (0, 0)
-        self._groups: dict[tuple[int, int], _Open] = {}  # by epoch and row
-        self._saved: dict[Place, state.SavedGroup] = {}  # whose prompts have not been read again yet
+        self._config, self._options, self._weights, self._open_rollout = config, options, weights, open_rollout
+        self._reader = EpochReader(prompts, config.layout, config.limit, options.epochs, options.shuffle)
+        self._cursor: Position = (0, 0)  # of the first prompt that was never opened
+        self._reader.seek(self._cursor, (), config.seed)
+        self._caller_reads = blocking and not self._reader.thread_safe
+        self._window = StalenessWindow(options.groups_per_batch, options.max_staleness)
+        self._groups: dict[tuple[int, int], _OpenGroup] = {}  # by epoch and row
+        self._saved: dict[Position, SavedGroup] = {}  # from a checkpoint, until their prompts have been read again
         self._saved_version: int | None = None
-        self._stack, self._lock, self._changed = contextlib.AsyncExitStack(), asyncio.Lock(), asyncio.Event()
-        self._rig: RolloutContext | None = None
-        self._running: tuple[Job, _Supply, asyncio.Task[None]] | None = None
+        self._resources, self._lock, self._changed = contextlib.AsyncExitStack(), asyncio.Lock(), asyncio.Event()
+        self._rollout: RolloutContext | None = None
+        self._running: _RunningJob | None = None
         self._reading: asyncio.Future[None] | None = None
-        self._begun = self._closed = self._unsent = False
-        self._due_at, self._dropped = time.monotonic() + BATCH_S, 0
+        self._started = self._closed = self._needs_flush = False
+        self._first_deadline = time.monotonic() + BATCH_S
+        self._dropped_in_a_row = 0
 
     @property
-    def _seed(self) -> int:
-        return self._call.sampling.seed or 0
-
-    @property
-    def _ended(self) -> bool:
+    def _input_ended(self) -> bool:
         return self._reader.ended and not self._reader.ready
 
     async def advance(self) -> Batch | Callable[[], None] | None:
-        """The next batch, or None at the end, or rows that the caller must read before it asks again."""
+        """Return the next batch, or None at the end, or a function that the caller must run to read more rows."""
         async with self._lock:
             if self._closed:
                 return None
-            self._home._check_serving()
+            self._weights.check_serving()
             await self._resume()
-            self._book.ask()
+            self._window.request_batch()
             try:
-                return await self._next()
+                return await self._next_batch()
             except Exception:
                 await self._suspend()
                 raise
@@ -141,98 +158,101 @@ class StreamDriver:
         self._closed = True
         self._changed.set()
         await self._suspend()
-        await self._stack.aclose()
+        await self._resources.aclose()
 
     async def save(self) -> dict[str, Any]:
         if self._running:
-            await self._running[0].save()
+            await self._running.job.save()
         return self.state()
 
     def state(self) -> dict[str, Any]:
-        book, groups = self._book, dict(self._saved)
+        window, groups = self._window, dict(self._saved)
         for group in self._groups.values():
-            place, prompt = group.place, group.prompt
-            records = [record for sample in group.samples.values() for record in flatten(sample)]
-            facts = book.dues[place], prompt.row, _digest(prompt), place in book.finished
-            groups[place] = state.SavedGroup(place, *facts, records, group.turns)
-        version = self._home.version if self._saved_version is None else self._saved_version
-        counts = version, book.delivered, book.horizon, self._cursor
-        return state.dump(
-            state.State(self._settings(), self._seed, *counts, state.pack([groups[p] for p in book.dues]))
+            groups[group.position] = SavedGroup(
+                place=group.position,
+                due=window.due_batch[group.position],
+                row=group.prompt.row,
+                digest=_digest(group.prompt),
+                kept=group.position in window.finished,
+                records=[record for sample in group.samples.values() for record in flatten(sample)],
+                turns=group.turns,
+            )
+        state = StreamState(
+            settings=self._settings(),
+            seed=self._config.seed,
+            version=self._weights.version if self._saved_version is None else self._saved_version,
+            delivered=window.delivered,
+            horizon=window.horizon,
+            cursor=self._cursor,
+            groups=stream_state.pack([groups[position] for position in window.due_batch]),
         )
+        return stream_state.dump(state)
 
     def load(self, saved: dict[str, Any]) -> None:
-        if self._begun:
+        if self._started:
             raise InputError("a stream loads a state only before its first batch: make a new one")
-        found, groups = state.load(saved)
-        ours = self._settings() | ({"seed": self._seed} if self._seed_given else {})
-        for name, value in (found.settings | {"seed": found.seed}).items():
+        state, groups = stream_state.load(saved)
+        ours = self._settings() | ({"seed": self._config.seed} if self._config.seed_given else {})
+        for name, value in (state.settings | {"seed": state.seed}).items():
             if ours.get(name, value) != value:
                 raise InputError(f"the state was saved with {name}={value}, and this stream has {name}={ours[name]}")
-        self._call = dataclasses.replace(self._call, sampling=self._call.sampling.replace(seed=found.seed))
-        self._saved, self._saved_version, self._cursor = {g.place: g for g in groups}, found.version, found.cursor
-        dues = {group.place: group.due for group in groups}
-        self._book = StalenessWindow(self._book.size, self._book.staleness, found.delivered, found.horizon, dues)
-        self._reader.seek(found.cursor, self._saved, found.seed)
+        self._config.set_default_seed(state.seed)
+        self._saved = {group.place: group for group in groups}
+        self._saved_version, self._cursor = state.version, state.cursor
+        self._window.delivered, self._window.horizon = state.delivered, state.horizon
+        self._window.due_batch = {group.place: group.due for group in groups}
+        self._reader.seek(state.cursor, self._saved, state.seed)
 
     def _settings(self) -> dict[str, int | bool]:
         names = ("groups_per_batch", "max_staleness", "shuffle")
-        return {"n": self._call.n} | {name: getattr(self._pacing, name) for name in names}
+        return {"n": self._config.n} | {name: getattr(self._options, name) for name in names}
 
-    async def _next(self) -> Batch | Callable[[], None] | None:
+    async def _next_batch(self) -> Batch | Callable[[], None] | None:
         while not self._closed:
-            assert self._running and self._rig
+            assert self._running and self._rollout
             self._changed.clear()
-            if self._running[2].done():
-                self._running[2].result()
+            if self._running.task.done():
+                self._running.task.result()
             if self._reading and self._reading.done():
                 reading, self._reading = self._reading, None
                 reading.result()
-            if wanted := self._top_up():
+            if wanted := self._open_groups():
                 if self._caller_reads:
                     return lambda: self._read(wanted)
             elif self._saved:
                 row = next(iter(self._saved.values())).row
                 raise InputError(f"the state has a group of row {row}, which these prompts and epochs do not reach")
-            elif self._ended and not self._groups:
+            elif self._input_ended and not self._groups:
                 await self.close()
                 break
-            elif self._book.ready(self._ended):
-                if self._unsent:  # the caller may hold the GIL from now on
-                    self._unsent = False
-                    await self._rig.sent()
-                if places := self._book.ready(self._ended):
-                    return self._deliver(places)
+            elif self._window.ready(self._input_ended):
+                if self._needs_flush:  # the caller may hold the GIL from now on
+                    self._needs_flush = False
+                    await self._rollout.flush()
+                if positions := self._window.ready(self._input_ended):
+                    self._window.deliver(positions)
+                    keys = [key for key, group in self._groups.items() if group.position not in self._window.due_batch]
+                    groups = [self._groups.pop(key).finished() for key in keys]
+                    return Batch(groups, self._config.seed, self._rollout.runner.context.chat, self._weights.version)
             await self._changed.wait()
         return None
 
-    def _deliver(self, places: list[Place]) -> Batch:
-        assert self._rig
-        self._book.deliver(places)
-        taken = [key for key, group in self._groups.items() if group.place not in self._book.dues]
-        return Batch(
-            [_whole(self._groups.pop(key)) for key in taken],
-            self._seed,
-            self._rig.runner.stage.chat,
-            self._home.version,
-        )
-
-    def _top_up(self) -> int:
-        """Open the groups that have been read, and have more read. Returns how many are still wanted."""
+    def _open_groups(self) -> int:
+        """Open the groups that have been read, and have more read. Return how many are still wanted."""
         ready = self._reader.ready
-        while ready and not self._reading and (self._book.room or ready[0][0] in self._saved):
+        while ready and not self._reading and (self._window.room or ready[0][0] in self._saved):
             self._open(*ready[0])
-        wanted = 0 if self._ended and not self._reading else self._book.room + len(self._saved)
+        wanted = 0 if self._input_ended and not self._reading else self._window.room + len(self._saved)
         if wanted and not (self._reading or self._caller_reads):
             self._reading = asyncio.ensure_future(in_thread(lambda: self._read(wanted)))
-            self._reading.add_done_callback(self._was_read)
+            self._reading.add_done_callback(self._reading_ended)
         return wanted
 
     def _read(self, count: int) -> None:
-        assert self._rig
-        self._reader.read(self._rig.preparer, count)
+        assert self._rollout
+        self._reader.read(self._rollout.preparer, count)
 
-    def _was_read(self, reading: asyncio.Future[None]) -> None:
+    def _reading_ended(self, reading: asyncio.Future[None]) -> None:
         if not (reading.cancelled() or reading.exception()) and reading is self._reading:
             self._reading = None
             self._refill()
@@ -240,71 +260,69 @@ class StreamDriver:
 
     def _refill(self) -> None:
         if self._running and not self._saved:
-            self._top_up()
+            self._open_groups()
 
-    def _open(self, place: Place, prompt: Prompt) -> None:
+    def _open(self, position: Position, prompt: Prompt) -> None:
         assert self._running
-        group, saved = _Open(place, prompt), self._saved.get(place)
+        group, saved = _OpenGroup(position, prompt), self._saved.get(position)
         if saved and (saved.row, saved.digest) != (prompt.row, _digest(prompt)):
             raise InputError(f"row {saved.row} is not what it was when the state was saved: pass the same prompts")
         self._reader.ready.popleft()
         self._groups[prompt.epoch, prompt.row] = group
         if saved:
-            group.turns = self._saved.pop(place).turns
+            group.turns = self._saved.pop(position).turns
             for sample, records in itertools.groupby(saved.records, lambda record: record.sample):
                 group.samples[sample] = restore(list(records), prompt.metadata)
             if saved.kept:
-                self._book.finished.add(place)
+                self._window.finished.add(position)
         else:
-            self._book.open(place)
-            self._cursor = place[0], place[1] + 1
-        self._running[1].prompts.append(prompt)
-        self._running[1].changed.set()
-        self._unsent = True
+            self._window.open(position)
+            self._cursor = position[0], position[1] + 1
+        self._running.queue.put(prompt)
+        self._needs_flush = True
 
     async def _resume(self) -> None:
-        """A fault from while the caller was away may have been mended since, so the work gets another try."""
-        self._begun = True
-        if self._running and self._running[2].done():
+        self._started = True
+        if self._running and self._running.task.done():  # what stopped it while the caller was away may be mended
             await self._suspend()
         if self._saved_version is not None:
-            await self._home._adopt(self._saved_version)
+            await self._weights.adopt(self._saved_version)
             self._saved_version = None
-        if self._rig is None:
-            rig = self._home._rig(self._call, self._pacing.max_staleness > 0, self._pacing.isolate_agent)
-            self._rig = await self._stack.enter_async_context(rig)
+        if self._rollout is None:
+            self._rollout = await self._resources.enter_async_context(self._open_rollout())
+        else:
+            await self._rollout.renew_copies()
         if self._running is None:
-            job = Job(
-                self._rig.runner, self._rig.scorer, self, self._rig.concurrency, self._rig.counters, self._deadline
-            )
-            supply = _Supply([group.prompt for group in self._groups.values()])
-            self._running, self._unsent = (job, supply, asyncio.create_task(job.run(supply))), True
-            self._running[2].add_done_callback(self._job_ended)
+            job = Job(self._rollout, self, self._deadline)
+            queue = _PromptQueue([group.prompt for group in self._groups.values()])
+            self._running = _RunningJob(job, queue, asyncio.create_task(job.run(queue)))
+            self._running.task.add_done_callback(self._job_ended)
+            self._needs_flush = True
 
     def _job_ended(self, task: asyncio.Task[None]) -> None:
-        _ = task.cancelled() or task.exception()  # it is raised when a batch is asked for, if at all
+        _ = task.cancelled() or task.exception()  # an error is raised when a batch is asked for, if at all
         self._changed.set()
 
     async def _suspend(self) -> None:
         if running := self._running:
-            if not running[2].cancelling():
-                running[2].cancel()
-            await asyncio.wait([running[2]])
+            if not running.task.cancelling():
+                running.task.cancel()
+            await asyncio.wait([running.task])
             self._running = None
 
     def _deadline(self, prompt: Prompt) -> float:
-        return self._due_at + BATCH_S * self._book.dues[self._groups[prompt.epoch, prompt.row].place]
+        return self._first_deadline + BATCH_S * self._window.due_batch[self._groups[prompt.epoch, prompt.row].position]
 
     def wanted(self, prompt: Prompt) -> Sequence[int]:
         if (group := self._groups.get((prompt.epoch, prompt.row))) is None:
             return ()
-        self._judge(group)
+        self._filter_if_finished(group)
         return [sample for sample in range(prompt.n) if sample not in group.samples]
 
-    def progress(self, prompt: Prompt, sample: int) -> dict[int, TurnResult] | None:
-        return dict(self._groups[prompt.epoch, prompt.row].turns.get(sample, ())) or None
+    def saved_turns(self, prompt: Prompt, sample: int) -> SavedTurns | None:
+        return self._groups[prompt.epoch, prompt.row].turns.get(sample)
 
-    def unfinished(self, prompt: Prompt, sample: int, turns: dict[int, TurnResult]) -> None:
+    def unfinished(self, prompt: Prompt, sample: int, turns: SavedTurns) -> None:
         self._groups[prompt.epoch, prompt.row].turns[sample] = turns
 
     def finished(self, prompt: Prompt, samples: list[Sample]) -> None:
@@ -312,27 +330,27 @@ class StreamDriver:
         for sample in samples:
             group.samples[sample.sample] = sample
             group.turns.pop(sample.sample, None)
-        self._judge(group)
+        self._filter_if_finished(group)
 
-    def _judge(self, group: _Open) -> None:
-        book, keep = self._book, self._pacing.keep
-        if len(group.samples) < group.prompt.n or group.place in book.finished:
+    def _filter_if_finished(self, group: _OpenGroup) -> None:
+        window, keep = self._window, self._options.keep
+        if len(group.samples) < group.prompt.n or group.position in window.finished:
             return
-        if keep is None or keep(_whole(group)):
-            book.finished.add(group.place)
-            self._dropped = 0
+        try:
+            kept = keep is None or keep(group.finished())
+        except SystemExit as error:  # it would end only the event loop, and leave the caller waiting
+            raise RollyardError(f"keep failed with {describe(error)}") from error
+        if kept:
+            window.finished.add(group.position)
+            self._dropped_in_a_row = 0
         else:
-            book.drop(group.place)
+            window.drop(group.position)
             del self._groups[group.prompt.epoch, group.prompt.row]
-            self._dropped += 1
-            if self._dropped == DROPPED_BATCHES * book.size:
-                log.warning("keep has dropped %d groups in a row, so the next batch may never fill", self._dropped)
+            self._dropped_in_a_row += 1
+            if (dropped := self._dropped_in_a_row) == WARN_AFTER_DROPPED_BATCHES * window.batch_size:
+                log.warning("keep has dropped %d groups in a row, so the next batch may never fill", dropped)
             self._refill()
         self._changed.set()
-
-
-def _whole(group: _Open) -> Group:
-    return Group(group.prompt, [group.samples[index] for index in range(group.prompt.n)])
 
 
 def _digest(prompt: Prompt) -> int:

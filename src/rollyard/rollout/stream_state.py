@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rollyard.errors import InputError
-from rollyard.rollout.staleness import Place
+from rollyard.rollout.staleness import Position
 from rollyard.store.records import Record
 from rollyard.types import TurnResult
 
@@ -16,9 +16,9 @@ FORMAT = 1
 
 
 class SavedGroup(msgspec.Struct):
-    """Its prompt is read from the input again, and must have this digest."""
+    """An open group. Its prompt is read from the input again, and must have this digest. The names are stored."""
 
-    place: Place
+    place: Position
     due: int
     row: int
     digest: int
@@ -27,17 +27,17 @@ class SavedGroup(msgspec.Struct):
     turns: dict[int, dict[int, TurnResult]]  # of the others
 
 
-class State(msgspec.Struct):
+class StreamState(msgspec.Struct):
     settings: dict[str, int | bool]
     seed: int
     version: int
     delivered: int
     horizon: int
-    cursor: Place
+    cursor: Position
     groups: str
 
 
-def dump(state: State) -> dict[str, Any]:
+def dump(state: StreamState) -> dict[str, Any]:
     return {"format": FORMAT, **msgspec.json.decode(msgspec.json.encode(state))}
 
 
@@ -45,14 +45,14 @@ def pack(groups: list[SavedGroup]) -> str:
     return base64.b64encode(zlib.compress(msgspec.msgpack.encode(groups), 1)).decode()
 
 
-def load(saved: Any) -> tuple[State, list[SavedGroup]]:
+def load(saved: Any) -> tuple[StreamState, list[SavedGroup]]:
     found = saved.get("format") if isinstance(saved, dict) else None
     if not isinstance(found, int):
         raise InputError("this is not the state of a stream: pass what its state_dict() returned")
     if found > FORMAT:
         raise InputError(f"this state has format {found}, from a newer rollyard: upgrade to load it")
     try:
-        state = msgspec.convert(saved, State)
+        state = msgspec.convert(saved, StreamState)
         return state, msgspec.msgpack.decode(zlib.decompress(base64.b64decode(state.groups)), type=list[SavedGroup])
     except (msgspec.DecodeError, binascii.Error, zlib.error, ValueError) as error:
         raise InputError(f"the stream's state is damaged: {error}") from error

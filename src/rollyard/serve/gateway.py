@@ -1,7 +1,6 @@
-"""`rollyard serve`: who may call what, and the routes for the pool."""
+"""The HTTP server of `rollyard serve`. It adds keys, and the routes that manage the pool, to the chat APIs."""
 
 import contextlib
-import hmac
 import ipaddress
 import socket
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from rollyard.api.base import ApiError
-from rollyard.api.server import ApiServer, Finish, Limits, Names, answer
+from rollyard.api.server import ApiServer, EpisodeNames, FinishRequest, RequestLimits, has_key, json_response
 from rollyard.engines.control import UpdateMode
 from rollyard.episode import EpisodeContext
 from rollyard.episode.conversation import Conversation
@@ -24,12 +23,12 @@ from rollyard.yard.async_yard import AsyncYard
 KEY, ADMIN_KEY = "ROLLYARD_SERVE_KEY", "ROLLYARD_SERVE_ADMIN_KEY"
 
 
-class Keys(NamedTuple):
+class ApiKeys(NamedTuple):
     agents: str | None
     admin: str | None
 
     @classmethod
-    def of(cls, env: Mapping[str, str], host: str) -> "Keys":
+    def from_environ(cls, env: Mapping[str, str], host: str) -> "ApiKeys":
         keys = cls(env.get(KEY) or None, env.get(ADMIN_KEY) or None)
         if not (keys.agents or is_loopback(host)):
             raise InputError(f"on {host} others can reach the gateway, so it needs a key: set {KEY}")
@@ -38,18 +37,18 @@ class Keys(NamedTuple):
         return keys
 
 
-class _Weights(msgspec.Struct, forbid_unknown_fields=True):
+class _WeightsRequest(msgspec.Struct, forbid_unknown_fields=True):
     folder: str
     mode: UpdateMode = "keep"
     version: int | None = None
 
 
-class _Engine(msgspec.Struct, forbid_unknown_fields=True):
+class _EngineRequest(msgspec.Struct, forbid_unknown_fields=True):
     url: str
     drain_s: float = DRAIN_S
 
 
-class _Sleep(msgspec.Struct, forbid_unknown_fields=True):
+class _SleepRequest(msgspec.Struct, forbid_unknown_fields=True):
     discard: bool = False
 
 
@@ -61,82 +60,69 @@ def is_loopback(host: str | None) -> bool:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
-        )
+        return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
         raise InputError(f"nothing can listen on {host}:{port}: {error}") from error
 
 
 class Gateway(ApiServer):
     def __init__(
-        self, yard: AsyncYard, stage: EpisodeContext, register: EpisodeStore, keys: Keys, limits: Limits
+        self, yard: AsyncYard, context: EpisodeContext, store: EpisodeStore, keys: ApiKeys, limits: RequestLimits
     ) -> None:
-        super().__init__(stage, limits)
-        self._yard, self._register, self._keys = yard, register, keys
+        super().__init__(context, limits)
+        self._yard, self.store, self._keys = yard, store, keys
         self.stopping = False
 
-    async def start(self, listener: socket.socket) -> None:
-        await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=4096).start()
-
-    def _admit(self, request: web.BaseRequest, names: Names) -> None:
+    def _authorize(self, request: web.BaseRequest, names: EpisodeNames) -> None:
         admin = request.path.startswith("/admin/")
         if admin and not self._keys.admin:
             raise ApiError(403, f"the routes for the pool are closed: start the gateway with {ADMIN_KEY} set")
         if request.path == "/health":
             return
         if key := self._keys.admin if admin else self._keys.agents:
-            offered = (
-                request.headers.get("Authorization", "").removeprefix("Bearer "),
-                request.headers.get("X-Api-Key", ""),
-            )
-            if not any(
-                hmac.compare_digest(each.encode(errors="replace"), key.encode(errors="replace")) for each in offered
-            ):
-                raise ApiError(
-                    401, f"the key is missing or wrong: send that of {ADMIN_KEY if admin else KEY}", "invalid_api_key"
-                )
+            if not has_key(request, key):
+                message = f"the key is missing or wrong: send that of {ADMIN_KEY if admin else KEY}"
+                raise ApiError(401, message, "invalid_api_key")
         elif "Origin" in request.headers or not is_loopback(request.url.host):  # as a web page's request would be
-            raise ApiError(
-                403, f"without a key, only programs that call it by a loopback address are served: set {KEY}"
-            )
+            message = f"without a key, only programs that call it by a loopback address are served: set {KEY}"
+            raise ApiError(403, message)
 
-    def _talk(self, names: Names) -> contextlib.AbstractAsyncContextManager[Conversation]:
+    def _conversation(self, names: EpisodeNames) -> contextlib.AbstractAsyncContextManager[Conversation]:
         if self.stopping:
             raise ApiError(503, "the gateway is stopping")
-        return self._register.talk(names)
+        return self.store.conversation(names)
 
-    async def _finish(self, episode: str, finish: Finish) -> dict[str, Any]:
-        return await self._register.finish(episode, finish)
+    async def _finish(self, episode: str, finish: FinishRequest) -> dict[str, Any]:
+        return await self.store.finish(episode, finish)
 
-    def _answered(self, route: str, status: int) -> None:
+    def _count_response(self, route: str, status: int) -> None:
         self._yard._runtime.counters.answers[route, status] += 1
 
-    async def _other(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _other_route(self, request: web.BaseRequest) -> web.StreamResponse:
         yard, route = self._yard, (request.method, request.path)
 
         async def read(kind: Any) -> Any:
-            return msgspec.json.decode(await self._body(request) or b"{}", type=kind)
+            return msgspec.json.decode(await self._read_body(request) or b"{}", type=kind)
 
         if route == ("GET", "/health"):
             serving = not self.stopping and {"healthy", "slow"} & {*(await yard.health()).values()}
-            return answer({"version": yard.version}, 200 if serving else 503)
+            return json_response({"version": yard.version}, 200 if serving else 503)
         if route == ("GET", "/metrics"):
             return await page(yard._runtime.figures)
         if route == ("POST", "/admin/weights"):
-            weights = await read(_Weights)
-            return answer(await yard.update_weights(weights.folder, mode=weights.mode, version=weights.version))
+            weights = await read(_WeightsRequest)
+            return json_response(await yard.update_weights(weights.folder, mode=weights.mode, version=weights.version))
         if route == ("POST", "/admin/sleep"):
-            await yard.sleep(discard=(await read(_Sleep)).discard)
+            await yard.sleep(discard=(await read(_SleepRequest)).discard)
         elif route == ("POST", "/admin/wake"):
             await yard.wake()
         elif route == ("POST", "/admin/engines"):
-            await yard.add_engine((await read(_Engine)).url)
+            await yard.add_engine((await read(_EngineRequest)).url)
         elif route == ("DELETE", "/admin/engines"):
-            engine = await read(_Engine)
+            engine = await read(_EngineRequest)
             await yard.remove_engine(engine.url, drain_s=engine.drain_s)
         elif route != ("GET", "/admin/engines"):
-            return await super()._other(request)
-        return answer(await yard.health())
+            return await super()._other_route(request)
+        return json_response(await yard.health())

@@ -1,4 +1,4 @@
-"""One worker, as the caller sees it."""
+"""The caller's handle on one worker, which is a child process or a Ray actor."""
 
 import asyncio
 import contextlib
@@ -6,96 +6,145 @@ import itertools
 import logging
 import os
 import sys
+from typing import Any
 
-from rollyard.episode.runner import RunnerSpec
-from rollyard.errors import RollyardError
+from rollyard.cluster.connect import connect
+from rollyard.errors import RollyardError, SetupError, describe
+from rollyard.process.child import ChildProcess, ParentService
 from rollyard.process.rpc import Channel, ConnectionLost
-from rollyard.workers.fleet_endpoint import FleetEndpoint, Turns
-from rollyard.workers.launchers import WorkerLauncher
+from rollyard.process.tcp import RpcAddress
+from rollyard.workers.endpoint import FleetEndpoint, TurnsByOwner
+from rollyard.workers.worker import RunnerSpec, WorkerService, serve_in_thread
 
 log = logging.getLogger("rollyard")
 CLOSE_S = 10.0
-_numbers = itertools.count()
+NAME = "a worker"
+_worker_ids = itertools.count()
+
+
+class RollyardWorker:
+    """The Ray actor. Its name shows in Ray's dashboard."""
+
+    def listen(self) -> RpcAddress:
+        import ray
+
+        return serve_in_thread(ray.util.get_node_ip_address())
+
+
+class RayProcess:
+    """Starts and stops a worker in a Ray actor, as `ChildProcess` does on this machine."""
+
+    def __init__(self, address: str, cpus: int) -> None:
+        self._address, self._cpus = address, cpus
+        self._actor: Any = None
+
+    async def start(self) -> Channel:
+        self._ray = ray = await asyncio.to_thread(connect, self._address)
+        self._actor = ray.remote(RollyardWorker).options(num_cpus=self._cpus, scheduling_strategy="SPREAD").remote()
+        try:
+            address: RpcAddress = await self._actor.listen.remote()
+        except ray.exceptions.RayError as error:
+            raise SetupError(f"Ray could not start a worker: {describe(error)}") from error
+        return await address.connect(ParentService(), NAME)
+
+    async def stop(self) -> str:
+        if self._actor and self._ray.is_initialized():
+            await asyncio.to_thread(self._ray.kill, self._actor)
+        return "its actor or its node is gone"
 
 
 class WorkerHandle:
+    """`close` must follow `start`, even if that fails."""
+
     channel: Channel
 
-    def __init__(self, launcher: WorkerLauncher, endpoint: FleetEndpoint) -> None:
-        self._launcher, self._endpoint, self._number = launcher, endpoint, next(_numbers)
-        self._hired: dict[int, asyncio.Future[None]] = {}
-        self._ending: asyncio.Task[Turns] | None = None
-        self._started = False
-        self.errands: dict[object, None] = {}
-        self.orphans: dict[object, int] | None = None  # the errands that it had when it was lost, numbered
-        self.how = ""
+    def __init__(self, endpoint: FleetEndpoint, ray: str | None, cpus: int) -> None:
+        self._process = RayProcess(ray, cpus) if ray else ChildProcess(WorkerService, NAME)
+        self._endpoint, self._id = endpoint, next(_worker_ids)
+        self._registered: dict[int, tuple[RunnerSpec, asyncio.Future[None]]] = {}
+        self._stopping: asyncio.Task[TurnsByOwner] | None = None
+        self._connected = False
+        self.tasks: dict[object, None] = {}  # what it is running, in order
+        self.tasks_at_loss: dict[object, int] | None = None  # the position of each when the worker was lost
+        self.exit_reason = ""
+        self.lost_with_fleet = False
 
     @property
     def alive(self) -> bool:
-        return self._started and not (self._ending or self.channel.listening.done())
+        return self._connected and not (self._stopping or self.channel.closed)
 
     async def start(self, context_tokens: int | None) -> None:
-        """`end` must follow, even if it fails."""
-        self.channel, self._started = await self._launcher.start(), True
-        door = await self.channel.call("settle", os.getcwd(), sys.path, log.getEffectiveLevel())
-        await self._endpoint.attach(self._number, door)
+        self.channel = await self._process.start()
+        self._connected = True
+        address = await self.channel.call("listen", os.getcwd(), sys.path, log.getEffectiveLevel())
+        await self._endpoint.attach(self._id, address)
         await self.channel.call("start", context_tokens)
 
-    async def hire(self, call: int, kit: RunnerSpec) -> None:
-        if call not in self._hired:
-            self._hired[call] = hiring = asyncio.ensure_future(self.channel.call("runner_server.hire", call, kit))
-            hiring.add_done_callback(lambda _: hiring.cancelled() or hiring.exception())
-        await asyncio.shield(self._hired[call])
+    async def register(self, rollout_id: int, spec: RunnerSpec) -> None:
+        """Return once the worker has this spec. It is sent only once."""
+        sent, done = self._registered.get(rollout_id, (None, None))
+        if done is None or sent is not spec:
+            done = asyncio.ensure_future(self._register(rollout_id, spec, done))
+            done.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._registered[rollout_id] = spec, done
+        await asyncio.shield(done)
 
-    async def dismiss(self, call: int) -> None:
-        if hiring := self._hired.pop(call, None):
+    async def unregister(self, rollout_id: int) -> None:
+        if registration := self._registered.pop(rollout_id, None):
+            await asyncio.wait([registration[1]], timeout=CLOSE_S)
             with contextlib.suppress(RollyardError, TimeoutError):
-                await asyncio.wait_for(hiring, CLOSE_S)
-                await asyncio.wait_for(self.channel.call("runner_server.dismiss", call), CLOSE_S)
+                await asyncio.wait_for(self.channel.call("unregister", rollout_id), CLOSE_S)
 
     async def watch(self, silence_s: float) -> None:
-        """Returns once it has ended, or has not answered for that long."""
+        """Return once the worker has ended, or has not answered for `silence_s`."""
         while self.alive:
             ping = asyncio.ensure_future(self.channel.call("ping"))
             try:
                 await asyncio.wait([ping], timeout=silence_s)
-                await asyncio.wait([ping], timeout=silence_s / 20)  # it may be this process that stood still
+                await asyncio.wait([ping], timeout=silence_s / 20)  # it may be our own loop that was blocked
                 if not ping.done():
-                    self.how = f"it gave no answer for {silence_s:g} s"
+                    self.exit_reason = f"it gave no answer for {silence_s:g} s"
                     return
                 with contextlib.suppress(ConnectionLost):
                     ping.result()
             finally:
                 ping.cancel()
-            await asyncio.wait([self.channel.listening], timeout=silence_s / 20)
+            await asyncio.wait([self.channel.reading], timeout=silence_s / 20)
 
-    async def turns(self) -> Turns:
-        """Of its samples, whether it lives or not."""
+    async def turns(self) -> TurnsByOwner:
+        """Return the turns of this worker's samples, whether it is alive or not."""
         with contextlib.suppress(ConnectionLost):
-            if not self._ending:
-                found = await self._endpoint.turns(self._number)
-                if not self._ending:
-                    return found
-        return await self.end()
+            if not self._stopping:
+                turns = await self._endpoint.turns(self._id)
+                if not self._stopping:
+                    return turns
+        return await self.stop()
 
     async def close(self) -> None:
-        """Let it release what its tools hold first."""
+        """Let the worker release what its tools hold, and then stop it."""
         try:
             if self.alive:
                 with contextlib.suppress(RollyardError, TimeoutError):
                     await asyncio.wait_for(self.channel.call("close"), CLOSE_S)
         finally:
-            await self.end()
+            await self.stop()
 
-    async def end(self) -> Turns:
-        self._ending = self._ending or asyncio.create_task(self._end())
-        return await asyncio.shield(self._ending)
+    async def stop(self) -> TurnsByOwner:
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        return await asyncio.shield(self._stopping)
 
-    async def _end(self) -> Turns:
-        how = await self._launcher.stop()
-        self.how = self.how or how
-        if self._started:
+    async def _register(self, rollout_id: int, spec: RunnerSpec, earlier: asyncio.Future[None] | None) -> None:
+        if earlier:
+            await asyncio.wait([earlier])
+        await self.channel.call("register", rollout_id, spec)
+
+    async def _stop(self) -> TurnsByOwner:
+        exit_reason = await self._process.stop()
+        self.exit_reason = self.exit_reason or exit_reason
+        if self._connected:
             await self.channel.close()
+        turns = None
         with contextlib.suppress(ConnectionLost):
-            return await self._endpoint.detach(self._number)
-        return {}
+            turns = await self._endpoint.detach(self._id)
+        self.lost_with_fleet = turns is None
+        return turns or {}

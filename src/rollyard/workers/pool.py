@@ -1,7 +1,7 @@
-"""Keeps a number of workers, and sees each errand through however many of them are lost.
+"""Keeps a number of workers running, and runs each task again when its worker is lost.
 
-An errand that was on two lost workers may be what kills them. Such errands are split among workers of their own, again
-at each loss, until the guilty one is alone. Only that one fails.
+A task that was on two lost workers may be what kills them. Such tasks are split into quarantine groups, each with a
+worker of its own, and split again at each loss, until the task at fault is alone. Only that task fails.
 """
 
 import asyncio
@@ -13,197 +13,211 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from rollyard.episode import Halted
-from rollyard.episode.runner import RunnerSpec
 from rollyard.errors import RollyardError, SetupError
 from rollyard.fleet.stalls import Timeouts
 from rollyard.process.rpc import ConnectionLost
-from rollyard.workers.fleet_endpoint import FleetEndpoint
+from rollyard.workers.endpoint import FleetEndpoint
 from rollyard.workers.handle import WorkerHandle
-from rollyard.workers.launchers import Actor, Child
+from rollyard.workers.worker import RunnerSpec
 
 log = logging.getLogger("rollyard")
 T = TypeVar("T")
 START_S = 120.0
-SILENT_STALLS = 20  # agents that compute can keep a worker's loop from answering for long
-WARDS = 4
-STARTS = 5  # that fail in a row, before no worker is taken to be able to start
-MOST_CULPRITS = 8  # in a row, before the code is taken to crash on everything
+SILENT_STALLS = 20  # an agent that computes can keep its worker's loop from answering for a long time
+QUARANTINE_GROUPS = 4
+MAX_FAILED_STARTS = 5  # in a row, before we conclude that no worker can start
+MAX_CRASHED_TASKS = 8  # in a row, before we conclude that the code crashes on everything
 
 
 class Crashed(RollyardError):
-    """The errand has ended workers on which it was alone."""
+    """A task has ended workers on which it was alone."""
 
 
-class _Ward:
+class _Quarantine:
+    """Suspect tasks that share a worker, which runs only while they need it."""
+
     def __init__(self) -> None:
         self.users = 0
-        self.opened = asyncio.Event()
-        self.hand: WorkerHandle | None = None
-        self.task: asyncio.Task[None] | None = None
+        self.ready = asyncio.Event()
+        self.worker: WorkerHandle | None = None
+        self.supervisor: asyncio.Task[None] | None = None
 
 
 class WorkerPool:
+    """`close` must follow `start`, even if that fails."""
+
     def __init__(
         self, size: int, ray: str | None, endpoint: FleetEndpoint, context_tokens: int | None, timeouts: Timeouts
     ) -> None:
         self._size, self._ray, self._endpoint, self._context_tokens = size, ray, endpoint, context_tokens
         self._silence_s, self._wait_s = SILENT_STALLS * timeouts.least_s, max(timeouts.pool_s, START_S)
-        self.hands: list[WorkerHandle] = []
-        self._kits: dict[int, RunnerSpec] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._wards: weakref.WeakKeyDictionary[WorkerHandle, list[_Ward]] = weakref.WeakKeyDictionary()
-        self._spare, self._changed = asyncio.Semaphore(size), asyncio.Event()
-        self._fault: RollyardError | None = None
-        self._last: tuple[object, WorkerHandle | None] = None, None
-        self._culprits = 0
+        self.workers: list[WorkerHandle] = []
+        self._specs: dict[int, RunnerSpec] = {}
+        self._supervisors: set[asyncio.Task[None]] = set()
+        self._quarantines: weakref.WeakKeyDictionary[WorkerHandle, list[_Quarantine]] = weakref.WeakKeyDictionary()
+        self._quarantine_slots, self._changed = asyncio.Semaphore(size), asyncio.Event()
+        self._start_error: RollyardError | None = None
+        self._last_choice: tuple[object, WorkerHandle | None] = None, None  # a group, and its worker
+        self._crashed_tasks = 0
         self._closed = False
 
     async def start(self) -> None:
-        """`close` must follow, even if it fails."""
         for _ in range(self._size):
-            self._spawn(self._keep_one())
-        await self._until(lambda: len(self.hands) == self._size or bool(self._fault))
-        if self._fault and not self.hands:
-            raise SetupError(f"no worker could be started: {self._fault}")
-        if len(self.hands) < self._size:
-            lack = f"{len(self.hands)} of {self._size} workers have started: {self._fault or 'each needs a free CPU'}"
-            if not self.hands:
-                raise SetupError(lack)
-            log.warning("%s", lack)
+            self._spawn(self._supervise())
+        await self._until(lambda: len(self.workers) == self._size or bool(self._start_error))
+        reason = self._start_error or "each needs a free CPU"
+        if not self.workers:
+            raise SetupError(f"no worker could be started: {reason}")
+        if len(self.workers) < self._size:
+            log.warning("%d of %d workers have started: %s", len(self.workers), self._size, reason)
 
     async def close(self) -> None:
         self._closed = True
         self._changed.set()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
 
-    async def hire(self, call: int, kit: RunnerSpec) -> None:
-        self._kits[call], self._culprits = kit, 0
-        for result in await asyncio.gather(*(hand.hire(call, kit) for hand in self.hands), return_exceptions=True):
+    async def register(self, rollout_id: int, spec: RunnerSpec) -> None:
+        """Give every worker, present and future, a rollout's spec. `unregister` must follow, even if this fails."""
+        self._specs[rollout_id], self._crashed_tasks = spec, 0
+        calls = (worker.register(rollout_id, spec) for worker in self.workers)
+        for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, BaseException) and not isinstance(result, ConnectionLost):
-                await self.dismiss(call)
                 raise result
 
-    async def dismiss(self, call: int) -> None:
-        self._kits.pop(call, None)
-        await asyncio.gather(*(hand.dismiss(call) for hand in self.hands))
+    async def unregister(self, rollout_id: int) -> None:
+        self._specs.pop(rollout_id, None)
+        await asyncio.gather(*(worker.unregister(rollout_id) for worker in self.workers))
 
-    async def run(self, call: int, errand: Callable[[WorkerHandle], Awaitable[T]], group: object = None) -> T:
-        """It raises `Crashed`, `Halted` if there is no worker, and what the errand raises but for `ConnectionLost`."""
-        ward, losses, alone = None, 0, 0
+    async def run(self, rollout_id: int, task: Callable[[WorkerHandle], Awaitable[T]], group: object = None) -> T:
+        """Return `task(worker)`. Raise `Crashed` if it kills its workers, and `Halted` if there are none."""
+        quarantine, losses, losses_alone = None, 0, 0
         while True:
-            async with self._lend(ward, group) as hand:
-                hand.errands[errand] = None
+            async with self._worker_for(quarantine, group) as worker:
+                worker.tasks[task] = None
                 try:
-                    await hand.hire(call, self._kits[call])
-                    result, self._culprits = await errand(hand), 0
+                    await worker.register(rollout_id, self._specs[rollout_id])
+                    result = await task(worker)
+                    self._crashed_tasks = 0
                     return result
                 except ConnectionLost:
-                    hand.orphans = hand.orphans or {each: place for place, each in enumerate(hand.errands)}
+                    worker.tasks_at_loss = worker.tasks_at_loss or {each: i for i, each in enumerate(worker.tasks)}
                 finally:
-                    del hand.errands[errand]
-            await hand.end()
-            losses, alone = losses + 1, alone + (len(hand.orphans) == 1)
-            if losses > 2 and alone > 1:
-                self._culprits += 1
-                raise Crashed(f"ended each of {losses} workers that ran it ({hand.how})")
+                    del worker.tasks[task]
+            await worker.stop()
+            if worker.lost_with_fleet:  # which is no task's fault
+                quarantine = None
+                continue
+            losses += 1
+            losses_alone += len(worker.tasks_at_loss) == 1
+            if losses > 2 and losses_alone > 1:
+                self._crashed_tasks += 1
+                raise Crashed(f"ended each of {losses} workers that ran it ({worker.exit_reason})")
             if losses > 1:
-                wards = self._wards.setdefault(hand, [_Ward() for _ in range(WARDS)])
-                ward = wards[hand.orphans.get(errand, 0) % WARDS]
+                groups = self._quarantines.setdefault(worker, [_Quarantine() for _ in range(QUARANTINE_GROUPS)])
+                quarantine = groups[worker.tasks_at_loss.get(task, 0) % QUARANTINE_GROUPS]
 
     @contextlib.asynccontextmanager
-    async def _lend(self, ward: _Ward | None, group: object) -> AsyncIterator[WorkerHandle]:
-        self._check_culprits()
-        if ward is None:
+    async def _worker_for(self, quarantine: _Quarantine | None, group: object) -> AsyncIterator[WorkerHandle]:
+        self._check_crashes()
+        if quarantine is None:
             yield await self._least_busy(group)
             return
-        ward.users += 1
+        quarantine.users += 1
         try:
-            ward.task = ward.task or self._spawn(self._keep_ward(ward))
-            await ward.opened.wait()
-            self._check_culprits()
-            if ward.hand is None:
-                raise Halted(f"no worker could be started: {self._fault or 'the yard was closed'}")
-            yield ward.hand
+            quarantine.supervisor = quarantine.supervisor or self._spawn(self._supervise_quarantine(quarantine))
+            await quarantine.ready.wait()
+            self._check_crashes()
+            if quarantine.worker is None:
+                raise Halted(f"no worker could be started: {self._start_error or 'the yard was closed'}")
+            yield quarantine.worker
         finally:
-            ward.users -= 1
-            if not ward.users and ward.task:
-                ward.task.cancel()
-                ward.task, ward.hand, ward.opened = None, None, asyncio.Event()
+            quarantine.users -= 1
+            if not quarantine.users and quarantine.supervisor:
+                quarantine.supervisor.cancel()
+                quarantine.supervisor, quarantine.worker, quarantine.ready = None, None, asyncio.Event()
 
-    def _check_culprits(self) -> None:
-        if self._culprits >= MOST_CULPRITS:
-            raise Halted(f"{MOST_CULPRITS} samples in a row have each ended their worker: mend the agent or the reward")
+    def _check_crashes(self) -> None:
+        if self._crashed_tasks >= MAX_CRASHED_TASKS:
+            what = f"{MAX_CRASHED_TASKS} samples in a row have each ended their worker"
+            raise Halted(f"{what}: mend the agent or the reward")
 
     async def _least_busy(self, group: object) -> WorkerHandle:
-        """A group stays together if that costs little, so that the schedule sees its samples at once."""
-        if not any(hand.alive for hand in self.hands):
-            await self._until(lambda: any(hand.alive for hand in self.hands) or isinstance(self._fault, ConnectionLost))
-        if not (living := [hand for hand in self.hands if hand.alive]):
-            why = "the yard was closed" if self._closed else self._fault or "each needs a free CPU"
-            raise Halted(f"no worker is left, and none could be started: {why}")
-        best, (earlier, beside) = min(living, key=lambda hand: len(hand.errands)), self._last
+        """Choose a worker. A group stays on one if that costs little, so that the scheduler sees it all at once."""
+
+        def alive() -> list[WorkerHandle]:
+            return [worker for worker in self.workers if worker.alive]
+
+        await self._until(lambda: bool(alive()) or isinstance(self._start_error, ConnectionLost))
+        if not (candidates := alive()):
+            reason = "the yard was closed" if self._closed else self._start_error or "each needs a free CPU"
+            raise Halted(f"no worker is left, and none could be started: {reason}")
+        best = min(candidates, key=lambda worker: len(worker.tasks))
         if group is not None:
-            if group is earlier and beside in living and len(beside.errands) <= 1.1 * len(best.errands):
-                best = beside
-            self._last = group, best
+            last_group, last = self._last_choice
+            if group is last_group and last in candidates and len(last.tasks) <= 1.1 * len(best.tasks):
+                best = last
+            self._last_choice = group, best
         return best
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        end = time.monotonic() + self._wait_s
-        while not (condition() or self._closed) and (left_s := end - time.monotonic()) > 0:
+        deadline = time.monotonic() + self._wait_s
+        while not (condition() or self._closed) and (left_s := deadline - time.monotonic()) > 0:
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), left_s)
 
     def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.ensure_future(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
+        self._supervisors.add(supervisor := asyncio.ensure_future(work))
+        supervisor.add_done_callback(self._supervisors.discard)
+        return supervisor
 
-    async def _keep_one(self) -> None:
+    @contextlib.asynccontextmanager
+    async def _new_worker(self, cpus: int) -> AsyncIterator[WorkerHandle]:
+        """Start a worker for the block to announce. The block is left only once the worker has been lost."""
+        worker = WorkerHandle(self._endpoint, self._ray, cpus)
+        try:
+            await worker.start(self._context_tokens)
+            yield worker
+            await worker.watch(self._silence_s)
+            await worker.stop()
+        finally:
+            self.workers = [each for each in self.workers if each is not worker]
+            await worker.close()
+
+    async def _supervise(self) -> None:
         failures = 0
         while True:
-            hand = WorkerHandle(Actor(self._ray, 1) if self._ray else Child(), self._endpoint)
             try:
-                await hand.start(self._context_tokens)
-                for call, kit in list(self._kits.items()):
-                    await hand.hire(call, kit)
-                self.hands.append(hand)
-                self._fault, failures = None, 0
-                self._changed.set()
-                await hand.watch(self._silence_s)
-                await hand.end()
-                log.warning("a worker was lost (%s); its samples go on from their tokens on another", hand.how)
+                async with self._new_worker(cpus=1) as worker:
+                    for rollout_id, spec in list(self._specs.items()):
+                        await worker.register(rollout_id, spec)
+                    self.workers.append(worker)
+                    self._start_error, failures = None, 0
+                    self._changed.set()
+                log.warning(
+                    "a worker was lost (%s); its samples go on from their tokens on another", worker.exit_reason
+                )
             except (RollyardError, OSError) as error:
                 failures += 1
-                self._fault = (
-                    error if isinstance(error, ConnectionLost) and failures >= STARTS else RollyardError(str(error))
-                )
+                # Waiting tasks give up on a `ConnectionLost`, and on nothing else.
+                hopeless = isinstance(error, ConnectionLost) and failures >= MAX_FAILED_STARTS
+                self._start_error = (ConnectionLost if hopeless else RollyardError)(str(error))
                 self._changed.set()
-            finally:
-                self.hands = [each for each in self.hands if each is not hand]
-                await hand.close()
-            await asyncio.sleep(min(0.1 * 2**failures, 10.0) if failures else 0)
+                await asyncio.sleep(min(0.1 * 2**failures, 10.0))
 
-    async def _keep_ward(self, ward: _Ward) -> None:
-        opened = ward.opened
+    async def _supervise_quarantine(self, quarantine: _Quarantine) -> None:
+        ready = quarantine.ready
         try:
-            async with self._spare:
-                for _ in range(STARTS):
-                    if opened.is_set() or self._culprits >= MOST_CULPRITS:
+            async with self._quarantine_slots:
+                for _ in range(MAX_FAILED_STARTS):
+                    if ready.is_set() or self._crashed_tasks >= MAX_CRASHED_TASKS:
                         break
-                    hand = WorkerHandle(Actor(self._ray, 0) if self._ray else Child(), self._endpoint)
                     try:
-                        await hand.start(self._context_tokens)
-                        ward.hand = hand
-                        opened.set()
-                        await hand.watch(self._silence_s)
-                        await hand.end()
+                        async with self._new_worker(cpus=0) as quarantine.worker:
+                            ready.set()
                     except (RollyardError, OSError) as error:
-                        self._fault = RollyardError(str(error))
-                    finally:
-                        await hand.close()
+                        self._start_error = RollyardError(str(error))
         finally:
-            opened.set()
+            ready.set()

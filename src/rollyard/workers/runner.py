@@ -1,105 +1,131 @@
-"""One call's episodes and rewards on a crew."""
+"""Running the episodes and rewards of one `generate` call or stream on a worker pool."""
 
 import asyncio
 import contextlib
 import itertools
+import pickle
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import cloudpickle
 
-from rollyard.episode import EpisodeContext, Halted
-from rollyard.episode.agents import AgentRegistry
-from rollyard.episode.context import episode_ids
-from rollyard.episode.runner import EpisodeRunner, EpisodeSpec, Parcels, Progress, RunnerSpec, unwrapped
-from rollyard.errors import InputError, RollyardError
+from rollyard.episode import Halted
+from rollyard.episode.context import sample_ids
+from rollyard.episode.runner import EpisodeRunner, EpisodeSpec
+from rollyard.episode.turns import SavedTurns
+from rollyard.errors import InputError, RollyardError, describe
 from rollyard.process.rpc import ConnectionLost
-from rollyard.rewards.processes import CannotMove
+from rollyard.rewards.calls import CopyResult, RewardCopy
+from rollyard.rewards.executor import RewardExecutor
 from rollyard.rewards.signatures import Candidate
 from rollyard.rewards.values import RewardError
-from rollyard.types import TurnResult
+from rollyard.types import Prompt
 from rollyard.workers.handle import WorkerHandle
 from rollyard.workers.pool import Crashed, WorkerPool
+from rollyard.workers.worker import RunnerSpec
 
-_calls = itertools.count()
+_rollout_ids = itertools.count()
 
 
 @dataclass(slots=True)
-class _Lent:
-    saved: dict[int, TurnResult]  # its turns from before its present worker
-    hand: WorkerHandle | None = None
-    id: int = 0
+class _RemoteEpisode:
+    saved: SavedTurns  # its turns from before its present worker
+    worker: WorkerHandle | None = None
+    owner: int = 0  # the id under which the fleet keeps its turns on that worker
 
 
 class PoolRunner(EpisodeRunner):
-    """If it `plays` none, the crew only scores. A row that cannot be sent is played here."""
+    """Runs episodes on workers. A row that cannot be pickled runs here, as all rows do without `runs_episodes`."""
 
-    def __init__(self, stage: EpisodeContext, cast: AgentRegistry, worker_pool: WorkerPool, plays: bool) -> None:
-        super().__init__(stage, cast)
-        self._worker_pool, self._plays, self._call = worker_pool, plays, next(_calls)
-        self._parcels = Parcels()
-        self._lent: dict[int, _Lent] = {}
+    def __init__(
+        self, local: EpisodeRunner, pool: WorkerPool, make_spec: Callable[[], RunnerSpec], runs_episodes: bool
+    ) -> None:
+        super().__init__(local.context, local.agents)
+        self._pool, self._make_spec, self._runs_episodes = pool, make_spec, runs_episodes
+        self._id = next(_rollout_ids)
+        self._spec: RunnerSpec | None = None
+        self._remote: dict[int, _RemoteEpisode] = {}
+        self._last_prompt: tuple[Prompt | None, bytes | None] = None, None
+        self._sent_rewards: weakref.WeakKeyDictionary[WorkerHandle, RewardCopy | None] = weakref.WeakKeyDictionary()
 
-    async def hire(self, kit: RunnerSpec) -> None:
+    async def renew_copies(self) -> None:
+        if (spec := self._make_spec()) != self._spec:
+            try:
+                await self._pool.register(self._id, spec)
+            except RollyardError as error:
+                raise InputError(f"the agent and tools cannot be loaded in a worker: {error}") from error
+            self._spec = spec
+
+    async def run(self, number: int, spec: EpisodeSpec) -> Candidate:
+        if not self._runs_episodes or (prompt := self._pickled(spec.prompt)) is None:
+            return await super().run(number, spec)
+        episode = self._remote[number] = _RemoteEpisode(dict(spec.saved or {}))
+
+        async def run_on(worker: WorkerHandle) -> bytes | str:
+            if episode.worker:
+                episode.saved |= (await episode.worker.turns()).get(episode.owner, {})
+            episode.worker, episode.owner = worker, next(sample_ids)
+            sent = spec._replace(prompt=None, saved=episode.saved, owner=episode.owner)  # type: ignore[arg-type]
+            return await worker.channel.call("run", self._id, number, prompt, sent)  # type: ignore[no-any-return]
+
         try:
-            await self._worker_pool.hire(self._call, kit)
-        except RollyardError as error:
-            raise InputError(f"the agent, tools and reward cannot be loaded in a worker: {error}") from error
-
-    async def play(self, number: int, part: EpisodeSpec) -> Candidate:
-        if not self._plays or (prompt := self._parcels.of(part.prompt)) is None:
-            return await super().play(number, part)
-        lent = self._lent[number] = _Lent(dict(part.saved or {}))
-
-        async def errand(hand: WorkerHandle) -> bytes | str:
-            if lent.hand:
-                lent.saved |= (await lent.hand.turns()).get(lent.id, {})
-            lent.hand, lent.id = hand, next(episode_ids)
-            rest = part._replace(saved=lent.saved, id=lent.id)[1:]
-            return await hand.channel.call("runner_server.play", self._call, number, prompt, *rest)  # type: ignore[no-any-return]
-
-        try:
-            return unwrapped(await self._worker_pool.run(self._call, errand, part.prompt))
+            outcome = await self._pool.run(self._id, run_on, spec.prompt)
+            if isinstance(outcome, str):
+                raise Halted(outcome)
+            sample, messages = pickle.loads(outcome)
         except Crashed as error:
-            return self.give_up(number, part, f"the episode {error}")
-        except RollyardError as error:
-            return self.give_up(number, part, f"its worker failed: {error}")
-
-    async def score(self, name: str | None, keywords: dict[str, Any]) -> Any:
-        try:
-            packed = cloudpickle.dumps(keywords)
+            return self.fail(number, spec, f"the episode {error}")
         except Exception as error:
-            raise CannotMove from error
+            return self.fail(number, spec, f"its worker failed: {describe(error)}")
+        return Candidate(sample, lambda: messages)
+
+    async def score(self, fallback: RewardExecutor, copy: RewardCopy | None, keywords: bytes) -> CopyResult:
+        """Do what `RewardExecutor.call` does, on a worker."""
+
+        async def score_on(worker: WorkerHandle) -> CopyResult:
+            if self._sent_rewards.get(worker) is not copy:  # a copy may be large, so it is sent only when it changes
+                self._sent_rewards[worker] = copy
+                worker.channel.notify("set_reward", self._id, copy)
+            return await worker.channel.call("score", self._id, keywords)  # type: ignore[no-any-return]
+
         try:
-            result = await self._worker_pool.run(
-                self._call, lambda h: h.channel.call("runner_server.score", self._call, name, packed)
-            )
+            return await self._pool.run(self._id, score_on)
         except Crashed as error:
             raise RewardError(f"the reward {error}") from error
-        except Halted as halt:  # the sample is whole, so it is scored here
-            raise CannotMove from halt
-        return cloudpickle.loads(result)
+        except Halted:  # no worker is left, but the sample is complete
+            return await fallback.call(copy, keywords)
 
-    async def progress(self) -> Progress:
-        places = {number: (lent.hand, lent.id, dict(lent.saved)) for number, lent in self._lent.items()}
-        turns = {hand: await hand.turns() for hand in {hand for hand, _, _ in places.values() if hand}}
-        theirs = {n: saved | (turns[hand].get(id, {}) if hand else {}) for n, (hand, id, saved) in places.items()}
-        return await super().progress() | theirs
+    async def progress(self) -> dict[int, SavedTurns]:
+        episodes = {number: (each.worker, each.owner, dict(each.saved)) for number, each in self._remote.items()}
+        turns = {worker: await worker.turns() for worker in {worker for worker, _, _ in episodes.values() if worker}}
+        progress = await super().progress()
+        for number, (worker, owner, saved) in episodes.items():
+            progress[number] = saved | (turns[worker].get(owner, {}) if worker else {})
+        return progress
 
     def forget(self, number: int) -> None:
         super().forget(number)
-        if (lent := self._lent.pop(number, None)) and lent.hand and lent.hand.alive:
-            lent.hand.channel.tell("forget", self._call, number, lent.id)
+        if (episode := self._remote.pop(number, None)) and episode.worker and episode.worker.alive:
+            episode.worker.channel.notify("forget", self._id, number, episode.owner)
 
     async def flush(self) -> None:
-        async def flush(hand: WorkerHandle) -> None:
+        async def flush(worker: WorkerHandle) -> None:
             with contextlib.suppress(ConnectionLost):
-                await hand.channel.call("flush")
+                await worker.channel.call("flush")
 
-        if self._plays and (flushes := [asyncio.create_task(flush(hand)) for hand in self._worker_pool.hands]):
-            await asyncio.wait(flushes, timeout=1.0)  # one that is busy has all that it needs to go on
+        if self._runs_episodes and (flushes := [asyncio.create_task(flush(worker)) for worker in self._pool.workers]):
+            await asyncio.wait(flushes, timeout=1.0)  # a worker that is busy has all that it needs to go on
         await super().flush()
 
     async def close(self) -> None:
-        await self._worker_pool.dismiss(self._call)
+        await self._pool.unregister(self._id)
         await super().close()
+
+    def _pickled(self, prompt: Prompt) -> bytes | None:
+        """Pickle a prompt once for its group, whose samples come one after another."""
+        if self._last_prompt[0] is not prompt:
+            self._last_prompt = prompt, None
+            with contextlib.suppress(Exception):
+                self._last_prompt = prompt, cloudpickle.dumps(prompt)
+        return self._last_prompt[1]

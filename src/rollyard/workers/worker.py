@@ -1,104 +1,184 @@
-"""A worker process. It serves the caller over one channel, and reaches the fleet over another."""
+"""What runs in a worker process. It serves the caller over one channel, and reaches the fleet over another."""
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import os
-import socket
+import pickle
 import sys
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
 
+import cloudpickle
 import uvloop
 
-from rollyard.fleet.interface import FleetClient
+from rollyard.api.harness import HarnessServer
+from rollyard.chat import Chat
+from rollyard.episode import EpisodeContext, EpisodeOptions, Halted
+from rollyard.episode.agents import AgentRegistry
+from rollyard.episode.runner import EpisodeRunner, EpisodeSpec
+from rollyard.fleet.client import FleetClient
+from rollyard.process.child import ChildService
 from rollyard.process.limits import AcquireSlot
-from rollyard.process.rpc import Channel, LogForwarder
+from rollyard.process.loop import run_until_complete
 from rollyard.process.tcp import RpcAddress, listen_tcp
+from rollyard.rewards.calls import CopyResult, RewardCopy
+from rollyard.rewards.executor import ExecutorConfig, RewardExecutor
 from rollyard.tools.base import Tool
-from rollyard.workers.runner_server import RunnerServer
+from rollyard.tools.cache import ToolCache
+
+UserCode = str | bytes  # a path or `FILE.py:FUNCTION`, or a pickle
+_load_prompt = functools.lru_cache(maxsize=1)(pickle.loads)  # a group's samples come one after another
 
 
-class Worker:
-    def __init__(self, host: str) -> None:
-        self._host, self._tickets, self._closing = host, itertools.count(), False
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RunnerSpec:
+    """What a worker needs for the episodes and rewards of one rollout, which is one `generate` call or stream."""
 
-    def serve(self, caller: Channel) -> None:
-        logging.getLogger("rollyard").addHandler(LogForwarder(caller))
-        caller.listening.add_done_callback(self._cut_off)
+    agents: dict[str, UserCode]
+    tools: list[UserCode]
+    options: EpisodeOptions
+    chat: tuple[Any, ...] | None  # the arguments of `Chat`
+    rewards: ExecutorConfig
 
-    async def settle(self, folder: str, paths: list[str], log_level: int) -> RpcAddress:
-        """Take the caller's surroundings, as far as this node has them. Returns the door for the fleet."""
+
+@dataclass(slots=True, kw_only=True)
+class _Rollout:
+    runner: EpisodeRunner
+    rewards: RewardExecutor
+    resources: contextlib.AsyncExitStack
+    spec: RunnerSpec
+    reward_copy: RewardCopy | None = None
+
+
+class WorkerService(ChildService):
+    """Runs episodes and rewards for the caller. It knows each rollout by an id, from `register` until `unregister`."""
+
+    new_loop = staticmethod(uvloop.new_event_loop)
+
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self._host, self._slot_ids = host, itertools.count()
+        self._chat: Chat | None = None
+        self._tools: ToolCache | None = None
+        self._rollouts: dict[int, _Rollout] = {}
+        self._closed = False
+
+    async def listen(self, folder: str, paths: list[str], log_level: int) -> RpcAddress:
+        """Take the caller's folder and import path, as far as this node has them. Return an address for the fleet."""
         with contextlib.suppress(OSError):
             os.chdir(folder)
         sys.path += [path for path in paths if path not in sys.path]
         logging.getLogger("rollyard").setLevel(log_level)
-        door, self._entered = await listen_tcp(self._host, None, "the fleet")
-        return door
+        address, self._accepted = await listen_tcp(self._host, None, "the fleet")
+        return address
 
     async def start(self, context_tokens: int | None) -> None:
-        self._fleet = await self._entered
-        self._fleet.listening.add_done_callback(self._cut_off)
-        self.runner_server = RunnerServer(FleetClient(self._fleet, context_tokens), self._entry)
+        self._fleet = FleetClient(context_tokens)
+        self._fleet.channel = await self._accepted
+        self._fleet.channel.reading.add_done_callback(lambda _: self._exit_unless_closed())
+
+    async def register(self, rollout_id: int, spec: RunnerSpec) -> None:
+        """Prepare for a rollout, or give one that is registered new agents and tools for its later episodes."""
+        if spec.chat and not self._chat:
+            self._chat = await asyncio.to_thread(Chat, *spec.chat)
+        self._tools = self._tools or ToolCache(spec.rewards.sandbox, self._tool_slot)
+        agents = AgentRegistry({name: _load(agent) for name, agent in spec.agents.items()})
+        tools = self._tools.lend(list(map(_load, spec.tools)))
+        if rollout := self._rollouts.get(rollout_id):
+            if spec.tools != rollout.spec.tools:
+                rollout.runner.context.toolbox = await rollout.resources.enter_async_context(tools)
+            rollout.runner.agents, rollout.spec = agents, spec
+            return
+        resources = contextlib.AsyncExitStack()
+        toolbox = await resources.enter_async_context(tools)
+        context = EpisodeContext(
+            fleet=self._fleet, chat=self._chat, toolbox=toolbox, options=spec.options, start_server=HarnessServer
+        )
+        runner, rewards = EpisodeRunner(context, agents), RewardExecutor(spec.rewards)
+        resources.push_async_callback(rewards.close)
+        resources.push_async_callback(runner.close)
+        self._rollouts[rollout_id] = _Rollout(runner=runner, rewards=rewards, resources=resources, spec=spec)
+
+    async def unregister(self, rollout_id: int) -> None:
+        if rollout := self._rollouts.pop(rollout_id, None):
+            await rollout.resources.aclose()
+
+    async def run(self, rollout_id: int, number: int, prompt: bytes, spec: EpisodeSpec) -> bytes | str:
+        """Return a pickle of the sample and its messages, or the reason why the fleet has halted."""
+        try:
+            candidate = await self._rollouts[rollout_id].runner.run(number, spec._replace(prompt=_load_prompt(prompt)))
+        except Halted as halt:
+            return str(halt)
+        return cloudpickle.dumps((candidate.sample, candidate.messages()))  # type: ignore[no-any-return]
+
+    def forget(self, rollout_id: int, number: int, owner: int) -> None:
+        self._fleet.channel.notify("forget", owner)
+        self._rollouts[rollout_id].runner.forget(number)
+
+    def set_reward(self, rollout_id: int, copy: RewardCopy | None) -> None:
+        self._rollouts[rollout_id].reward_copy = copy
+
+    async def score(self, rollout_id: int, keywords: bytes) -> CopyResult:
+        rollout = self._rollouts[rollout_id]
+        return await rollout.rewards.call(rollout.reward_copy, keywords)
 
     async def flush(self) -> None:
-        """Answers once the samples that came before have given the fleet their orders."""
-        for _ in range(2):
-            await self._fleet.call("flush")
+        """Return once the first requests of the episodes that came before this call have reached the fleet."""
+        for _ in range(2):  # an episode first has its sampling settings checked
+            await self._fleet.flush()
 
     def ping(self) -> None:
         pass
 
-    def forget(self, call: int, number: int, sample: int) -> None:
-        self._fleet.tell("forget", sample)
-        self.runner_server.forget(call, number)
-
     async def close(self) -> None:
-        await self.runner_server.close()
-        self._closing = True
+        for rollout_id in list(self._rollouts):
+            await self.unregister(rollout_id)
+        if self._tools:
+            await self._tools.close()
+        self._closed = True
 
-    def _cut_off(self, _: object) -> None:
-        """At once, so that no sample is reported to have failed. It is played again elsewhere."""
-        if not self._closing:
+    async def disconnected(self) -> None:
+        self._exit_unless_closed()
+
+    def _exit_unless_closed(self) -> None:
+        # Exiting at once keeps any sample from being reported as failed. Each is run again on another worker.
+        if not self._closed:
             os._exit(1)
 
-    def _entry(self, tool: Tool) -> AcquireSlot:
+    def _tool_slot(self, tool: Tool) -> AcquireSlot:
         @contextlib.asynccontextmanager
-        async def enter() -> AsyncIterator[None]:
-            ticket, names = next(self._tickets), tuple(schema["function"]["name"] for schema in tool.schemas)
+        async def acquire() -> AsyncIterator[None]:
+            slot, names = next(self._slot_ids), tuple(schema["function"]["name"] for schema in tool.schemas)
             try:
-                await self._fleet.call("enter", ticket, names, tool.concurrency, tool.rate)
+                await self._fleet.call("acquire_tool", slot, names, tool.concurrency, tool.rate)
                 yield
             finally:
-                self._fleet.tell("leave", ticket)
+                self._fleet.channel.notify("release_tool", slot)
 
-        return enter
+        return acquire
 
 
-def listen(host: str) -> RpcAddress:
-    """Run a worker in a thread of this process, such as a Ray actor's. Returns the door for the caller."""
-    opened: Future[RpcAddress] = Future()
+def _load(code: UserCode) -> Any:
+    return pickle.loads(code) if isinstance(code, bytes) else code
+
+
+def serve_in_thread(host: str) -> RpcAddress:
+    """Run a worker in a thread of this process, such as a Ray actor's. Return the address for the caller."""
+    listening: Future[RpcAddress] = Future()
 
     async def serve() -> None:
         try:
-            door, entered = await listen_tcp(host, worker := Worker(host), "the caller")
+            address, accepted = await listen_tcp(host, worker := WorkerService(host), "the caller")
         except Exception as error:
-            return opened.set_exception(error)
-        opened.set_result(door)
-        worker.serve(caller := await entered)
-        return await caller.listening
+            return listening.set_exception(error)
+        listening.set_result(address)
+        return await worker.serve(await accepted)
 
-    threading.Thread(target=lambda: uvloop.run(serve()), name="rollyard-worker", daemon=True).start()
-    return opened.result()
-
-
-async def _serve(end: socket.socket) -> None:
-    caller = await Channel.over(end, worker := Worker("127.0.0.1"), "the caller")
-    worker.serve(caller)
-    await asyncio.wait([caller.listening])
-
-
-def main() -> None:
-    uvloop.run(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    loop = WorkerService.new_loop()
+    threading.Thread(target=run_until_complete, args=(loop, serve()), name="rollyard-worker", daemon=True).start()
+    return listening.result()

@@ -10,9 +10,11 @@ import msgspec
 from rollyard.engines.probes import model_keys
 from rollyard.episode.agents import DEFAULT
 from rollyard.errors import InputError
+from rollyard.fleet import Fleet
 from rollyard.process.usercode import source_file
 from rollyard.prompts.sources import fingerprint
 from rollyard.rollout.config import RolloutConfig
+from rollyard.yard.runtime import Runtime
 
 _NOT_COMPARED = ("input", "model", "engines", "served")
 _MEANINGS = {
@@ -24,20 +26,21 @@ _MEANINGS = {
 }
 
 
-def describe_call(source: str, call: RolloutConfig, dtype: str | None) -> dict[str, Any]:
+def describe_run(source: str, config: RolloutConfig, dtype: str | None) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "input": source,
         "input_sha256": fingerprint(source),
-        "limit": call.limit,
-        "n": call.n,
+        "limit": config.limit,
+        "n": config.n,
         "dtype": dtype,
     }
-    settings |= dataclasses.asdict(call.sampling) | dataclasses.asdict(call.layout) | dataclasses.asdict(call.rules)
-    files = [Path(str(source)).expanduser() for source in call.tools]
+    settings |= dataclasses.asdict(config.sampling) | dataclasses.asdict(config.layout)
+    settings |= dataclasses.asdict(config.episode_options)
+    files = [Path(str(source)).expanduser() for source in config.tools]
     settings["tools"] = [file.name for file in files]
     settings["tools_sha256"] = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
-    agents = {"agent" if name == DEFAULT else f"agent {name}": spec for name, spec in call.cast.specs.items()}
-    for name, spec in ({"reward": call.reward, "agent": None} | agents).items():
+    agents = {"agent" if name == DEFAULT else f"agent {name}": spec for name, spec in config.agents.given.items()}
+    for name, spec in ({"reward": config.reward, "agent": None} | agents).items():
         settings[name] = spec
         if isinstance(spec, str) and ":" in spec:
             path = source_file(spec)
@@ -46,8 +49,21 @@ def describe_call(source: str, call: RolloutConfig, dtype: str | None) -> dict[s
     return msgspec.json.decode(msgspec.json.encode(settings))  # type: ignore[no-any-return]
 
 
+def describe_pool(runtime: Runtime, fleet: Fleet) -> dict[str, Any]:
+    chat, pool = runtime.chat, fleet.pool
+    return {
+        "model": runtime.config.model_name,
+        "tokenizer_sha256": chat and chat.fingerprint(),
+        "served": list(pool.info.models),
+        "weights": pool.info.weights or "default",
+        "engines": [
+            {"name": r.name, "kind": r.info and r.info.kind, "version": r.info and r.info.version} for r in pool.members
+        ],
+    }
+
+
 def check_same(out: object, before: dict[str, Any], now: dict[str, Any]) -> None:
-    """A setting that the earlier release did not have cannot have changed."""
+    """Refuse to resume a run whose settings have changed. Those that its release did not have are not compared."""
     changes = [
         _MEANINGS.get(name) or f"{name} was {before[name]!r} and is now {value!r}"
         for name, value in now.items()

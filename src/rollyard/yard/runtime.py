@@ -1,76 +1,59 @@
-"""What a yard runs on: the engines that it launches, its fleet, its workers, its tools and its tokenizer."""
+"""The resources that a yard owns: the engines that it launches, its fleet, its workers, its tools and its tokenizer."""
 
 import asyncio
 import contextlib
-import dataclasses
+import functools
 import logging
 import os
 import resource
-import secrets
-import tempfile
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from rollyard.api.harness import HarnessServer
 from rollyard.chat import Chat
 from rollyard.chat.tokenizer import NoTokenizer
-from rollyard.cluster.launch import CLIENT_OPTIONS, Launch
-from rollyard.engines.base import Engine
 from rollyard.engines.probes import model_keys
-from rollyard.engines.registry import make_engines
 from rollyard.episode import EpisodeContext
-from rollyard.episode.runner import EpisodeRunner, RemoteRunner, RunnerSpec, packed
-from rollyard.errors import RollyardError, SetupError
-from rollyard.fleet import Fleet, discovery
-from rollyard.fleet.config import FleetConfig
+from rollyard.episode.runner import EpisodeRunner
+from rollyard.errors import RollyardError
+from rollyard.fleet import Fleet
 from rollyard.fleet.stats import FleetStats
 from rollyard.metrics.counters import Counters
 from rollyard.metrics.prometheus import Exporter
-from rollyard.process.rpc import RemoteObject
-from rollyard.process.usercode import in_thread
+from rollyard.process.copying import exact_copy, requested_copy
+from rollyard.process.threads import in_thread
 from rollyard.rewards.scorer import Scorer
 from rollyard.rollout.config import RolloutConfig, RolloutContext
 from rollyard.rollout.job import default_concurrency
-from rollyard.schedule import Policy
 from rollyard.tools.cache import ToolCache
-from rollyard.workers.remote_fleet import AnyFleet, RemoteFleet
+from rollyard.workers.endpoint import FleetEndpoint
+from rollyard.workers.fleet_process import AnyFleet, RemoteFleet
+from rollyard.workers.pool import WorkerPool
+from rollyard.workers.runner import PoolRunner
+from rollyard.workers.worker import RunnerSpec, UserCode
+from rollyard.yard.config import YardConfig
+from rollyard.yard.startup import make_fleet
 
 log = logging.getLogger("rollyard")
+T = TypeVar("T")
 SPARE_FILES = 128
 CLOSED = "this yard is closed: make a new one"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class YardConfig:
-    """The yard's settings."""
-
-    engines: Sequence[str | Engine]
-    model: str | None
-    template: str | os.PathLike[str] | None
-    trust_remote_code: bool
-    concurrency: int | None
-    sandbox: str
-    launch: Launch | None
-    workers: int
-    ray: str | None
-    metrics: tuple[str, int] | None
-    fleet_config: FleetConfig
-    policy: Policy
-
-
 class Runtime:
-    def __init__(self, plan: YardConfig) -> None:
-        self.plan, self.tool_cache = plan, ToolCache(plan.sandbox)
+    """Starts those resources at their first use, and sets up each rollout on them."""
+
+    def __init__(self, config: YardConfig) -> None:
+        self.config, self.closed = config, False
+        self.tool_cache, self.counters = ToolCache(config.sandbox), Counters()
         self.fleet: AnyFleet | None = None
         self.chat: Chat | None = None
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.counters, self.closed = Counters(), False
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._exporter = Exporter(self.figures)
-        self._worker_pool: Any = None
+        self._worker_pool: WorkerPool | None = None
         self._launched = contextlib.ExitStack()
-        self._users = 0  # calls that hold the fleet, so that it must stay in this process
+        self._fleet_users = 0  # while there are any, the fleet stays in the process where it is
         self._starting = asyncio.Lock()
 
     async def close(self) -> None:
@@ -81,171 +64,173 @@ class Runtime:
             stack.push_async_callback(self.tool_cache.close)
             if fleet:
                 stack.push_async_callback(fleet.close)
-            await self._dismiss_crew()  # first, as a worker that is cut off from the fleet ends at once
+            await self._stop_workers()  # first, because a worker that loses the fleet exits without cleaning up
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start a coroutine on the yard's loop, from any thread."""
+        if self.closed or self._loop is None or self._loop.is_closed():
+            work.close()
+            raise RollyardError(CLOSED)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def figures(self) -> tuple[Counters, FleetStats | None]:
-        with contextlib.suppress(RollyardError):  # its process has ended
+        with contextlib.suppress(RollyardError):  # the fleet's process cannot be started again
             return self.counters, await self.fleet.figures() if self.fleet else None
         return self.counters, None
 
-    async def started(self, ahead: bool = False) -> AnyFleet:
-        """With `ahead`, the work is to go on while the caller's process is busy."""
+    async def start(self, runs_ahead: bool = False) -> AnyFleet:
+        """Start the fleet if need be. With `runs_ahead`, work must go on while the caller's process is busy."""
         async with self._starting:
             if self.closed:
                 raise RollyardError(CLOSED)
-            if self.fleet is None:
-                self.loop = asyncio.get_running_loop()
-                async with contextlib.AsyncExitStack() as undo:
-                    undo.push_async_callback(self._stop_engines)
-                    undo.push_async_callback(self._exporter.close)
-                    if self.plan.metrics:
-                        await self._exporter.start(*self.plan.metrics)
-                    fleet = await self._make_fleet()
-                    undo.push_async_callback(fleet.close)
-                    await fleet.start()
-                    if self.closed:
-                        raise RollyardError(CLOSED)
-                    undo.pop_all()
-                self.fleet, model, served = fleet, self.plan.model, fleet.pool.info.models
-                if model and served and not model_keys([model]) & model_keys(served):
-                    log.warning("the tokenizer is from %s, and the engines serve %s: do they agree?", model, served[0])
-            free = isinstance(self.fleet, Fleet) and self.fleet.is_idle and not self._users
-            if ahead and free and isinstance(self.fleet, Fleet) and all(self.fleet.fleet_config.urls):
-                await self._move_out(self.fleet)
+            fleet = self.fleet = self.fleet or await self._start_fleet()
+            movable = isinstance(fleet, Fleet) and fleet.is_idle and all(fleet.pool.config.urls)
+            if runs_ahead and movable and isinstance(fleet, Fleet) and not self._fleet_users:
+                await self._move_to_child(fleet)
             return self.fleet
 
     @contextlib.asynccontextmanager
-    async def holding(self, ahead: bool = False) -> AsyncIterator[AnyFleet]:
-        fleet = await self.started(ahead)
-        self._users += 1
+    async def use_fleet(self, runs_ahead: bool = False) -> AsyncIterator[AnyFleet]:
+        fleet = await self.start(runs_ahead)
+        self._fleet_users += 1
         try:
             yield fleet
         finally:
-            self._users -= 1
+            self._fleet_users -= 1
 
     @contextlib.asynccontextmanager
-    async def rig(
-        self, call: RolloutConfig, ahead: bool = False, isolate: bool | None = False
+    async def open_rollout(
+        self, config: RolloutConfig, runs_ahead: bool = False, isolate_agent: bool | None = False
     ) -> AsyncIterator[RolloutContext]:
         async with contextlib.AsyncExitStack() as stack:
-            fleet = await stack.enter_async_context(self.holding(ahead))
-            await fleet.check_sampling(call.sampling)
-            scorer = call.scorer(self.chat is not None, self.plan.sandbox)
+            fleet = await stack.enter_async_context(self.use_fleet(runs_ahead))
+            await fleet.check_sampling(config.sampling)
+            scorer = config.scorer(self.chat is not None, self.config.sandbox, bool(self.config.workers))
             stack.push_async_callback(scorer.close)
-            toolbox = await stack.enter_async_context(self.tool_cache.lend(call.tools))
-            stage = EpisodeContext(fleet, self.chat, toolbox, call.rules, HarnessServer)
-            if self.plan.workers:
-                runner = await self._on_crew(fleet, stage, call, scorer, isolate is not False)
-            else:
-                runner = await self._beside_fleet(fleet, stage, call, isolate)
+            toolbox = await stack.enter_async_context(self.tool_cache.lend(config.tools))
+            context = EpisodeContext(
+                fleet=fleet, chat=self.chat, toolbox=toolbox, options=config.episode_options, start_server=HarnessServer
+            )
+            runner = await self._choose_runner(EpisodeRunner(context, config.agents), config, scorer, isolate_agent)
             stack.push_async_callback(runner.close)
-            preparer = call.preparer(scorer, toolbox, self.chat, fleet.context_tokens)
             yield RolloutContext(
-                runner, scorer, preparer, self._window(len(await fleet.membership.health())), self.counters
+                runner=runner,
+                scorer=scorer,
+                preparer=config.preparer(scorer, toolbox, self.chat, fleet.context_tokens),
+                concurrency=self._concurrency(len(await fleet.membership.health())),
+                counters=self.counters,
             )
             scorer.warn_of_unscored()
 
-    async def _beside_fleet(
-        self, fleet: AnyFleet, stage: EpisodeContext, call: RolloutConfig, isolate: bool | None
+    async def _choose_runner(
+        self, local: EpisodeRunner, config: RolloutConfig, scorer: Scorer, isolate_agent: bool | None
     ) -> EpisodeRunner:
-        movable = isolate is not False and (call.cast.given or call.tools)
-        if movable and isinstance(fleet, RemoteFleet) and (code := packed(call.cast.given, call.tools, bool(isolate))):
-            return await RemoteRunner.hire(stage, call.cast, fleet.channel, self._kit(call, *code), bool(isolate))
-        return EpisodeRunner(stage, call.cast)
+        """Decide where the episodes run: on workers if the user asks for that, or if no user code can tell."""
+        has_code = bool(config.agents.given or config.tools)
+        requested = functools.partial(requested_copy, what="an agent or a tool")
+        if self.config.workers:
+            runner = await self._pool_runner(local, config, scorer, None if isolate_agent is False else requested)
+            scorer.execute = functools.partial(runner.score, scorer.executor)
+            return runner
+        if has_code and isolate_agent:
+            return await self._pool_runner(local, config, scorer, requested)
+        if has_code and isolate_agent is None and isinstance(self.fleet, RemoteFleet):
+            try:
+                return await self._pool_runner(local, config, scorer, lambda f: exact_copy(f, allow_variables=False))
+            except RollyardError as error:
+                log.info("episodes run in the caller's process: %s", error)
+        return local
 
-    async def _on_crew(
-        self, fleet: AnyFleet, stage: EpisodeContext, call: RolloutConfig, scorer: Scorer, plays: bool
-    ) -> EpisodeRunner:
-        from rollyard.workers.fleet_endpoint import FleetEndpoint
-        from rollyard.workers.pool import WorkerPool
-        from rollyard.workers.runner import PoolRunner
+    async def _pool_runner(
+        self, local: EpisodeRunner, config: RolloutConfig, scorer: Scorer, copy: Callable[[Any], bytes] | None
+    ) -> PoolRunner:
+        """Set up a rollout on the workers, with this way to copy its agents and tools. Without one, they only score."""
 
-        code = packed(call.cast.given, call.tools, True) if plays else None
-        async with self._starting:
-            if self._worker_pool is None:
-                endpoint = (
-                    FleetEndpoint(fleet)
-                    if isinstance(fleet, Fleet)
-                    else cast(FleetEndpoint, RemoteObject(fleet.channel, "endpoint"))
-                )
-                plan = self.plan
-                self._worker_pool = worker_pool = WorkerPool(
-                    plan.workers, plan.ray, endpoint, fleet.context_tokens, plan.fleet_config.timeouts
-                )
-                try:
-                    await worker_pool.start()
-                except BaseException:
-                    await self._dismiss_crew()
-                    raise
-        runner = PoolRunner(stage, call.cast, self._worker_pool, plays)
-        await runner.hire(dataclasses.replace(self._kit(call, *code or ({}, [])), scoring=scorer.arguments()))
-        scorer.elsewhere = runner.score
+        def pack(code: Any) -> UserCode:
+            assert copy
+            return os.fspath(code) if isinstance(code, str | os.PathLike) else copy(code)
+
+        def make_spec() -> RunnerSpec:
+            return RunnerSpec(
+                agents={name: pack(agent) for name, agent in config.agents.given.items()} if copy else {},
+                tools=list(map(pack, config.tools)) if copy else [],
+                options=config.episode_options,
+                chat=self.config.chat_arguments if self.chat else None,
+                rewards=scorer.executor_config,
+            )
+
+        make_spec()  # so that no worker is started for code that cannot be copied
+        runner = PoolRunner(local, await self._start_workers(), make_spec, runs_episodes=copy is not None)
+        try:
+            await runner.renew_copies()
+        except BaseException:
+            await runner.close()
+            raise
         return runner
 
+    async def _start_workers(self) -> WorkerPool:
+        """Start the workers that the user asked for, or else one, for episodes beside a busy trainer."""
+        async with self._starting:
+            fleet, config = self.fleet, self.config
+            if fleet is None:
+                raise RollyardError(CLOSED)
+            if (pool := self._worker_pool) is None:
+                endpoint = FleetEndpoint(fleet) if isinstance(fleet, Fleet) else fleet.endpoint
+                size, ray = (config.workers, config.ray) if config.workers else (1, None)
+                pool = self._worker_pool = WorkerPool(size, ray, endpoint, fleet.context_tokens, config.fleet.timeouts)
+                try:
+                    await pool.start()
+                except BaseException:
+                    await self._stop_workers()
+                    raise
+            return pool
+
+    async def _stop_workers(self) -> None:
+        pool, self._worker_pool = self._worker_pool, None
+        if pool:
+            await pool.close()
+
+    async def _start_fleet(self) -> Fleet:
+        self._loop, config = asyncio.get_running_loop(), self.config
+        async with contextlib.AsyncExitStack() as undo:
+            undo.push_async_callback(self._stop_engines)
+            undo.push_async_callback(self._exporter.close)
+            if config.metrics_address:
+                await self._exporter.start(*config.metrics_address)
+            if config.launch:  # a wrong tokenizer must show before the engines have taken minutes to start
+                await asyncio.to_thread(self._load_chat)
+            fleet = await make_fleet(config, self._launched)
+            await asyncio.to_thread(self._load_chat)
+            undo.push_async_callback(fleet.close)
+            await fleet.start()
+            if self.closed:
+                raise RollyardError(CLOSED)
+            undo.pop_all()
+        model, served = config.model_name, fleet.pool.info.models
+        if model and served and not model_keys([model]) & model_keys(served):
+            log.warning("the tokenizer is from %s, and the engines serve %s: do they agree?", model, served[0])
+        return fleet
+
     async def _stop_engines(self) -> None:
-        if self.plan.launch:
+        if self.config.launch:
             try:
                 await in_thread(self._launched.close)
             except RuntimeError:  # no thread starts while the interpreter exits
                 self._launched.close()
 
-    async def _dismiss_crew(self) -> None:
-        worker_pool, self._worker_pool = self._worker_pool, None
-        if worker_pool:
-            await worker_pool.close()
-
-    def _kit(self, call: RolloutConfig, agents: dict[str, Any], tools: list[Any]) -> RunnerSpec:
-        plan = self.plan
-        chat = (plan.model, plan.template, plan.trust_remote_code) if self.chat else None
-        return RunnerSpec(agents, tools, call.rules, chat, plan.sandbox)
-
-    async def _make_fleet(self) -> Fleet:
-        plan, fleet_config, given = self.plan, self.plan.fleet_config, list(self.plan.engines)
-        if plan.launch:
-            await asyncio.to_thread(self._load_chat)
-            given, fleet_config = await self._launch(plan.launch, fleet_config)
-        named = [item for item in given if not discovery.is_source(item)]
-        sources = [str(item) for item in given if discovery.is_source(item)]
-        listed = await discovery.first(sources, 0 if named else fleet_config.timeouts.pool_s)
-        named += dict.fromkeys(url for urls in listed.values() for url in urls if url not in named)
-        if sources and not named:
-            raise SetupError(f"{', '.join(sources)} has listed no replica for {fleet_config.timeouts.pool_s:g} s")
-        engines = await asyncio.to_thread(make_engines, named, plan.model, fleet_config.backend, fleet_config.options)
-        if not plan.launch:
-            await asyncio.to_thread(self._load_chat)
-        urls = [item if isinstance(item, str) else None for item in named] or [None]
-        if not named:  # the options were for the engine that runs here, and not for servers that join it
-            fleet_config = dataclasses.replace(fleet_config, backend=None, options={})
-        return Fleet(engines, plan.policy, dataclasses.replace(fleet_config, urls=urls, listed=listed))
-
-    async def _launch(self, launch: Launch, fleet_config: FleetConfig) -> tuple[list[str | Engine], FleetConfig]:
-        from rollyard.cluster.supervisor import Supervisor
-
-        keys = {"api_key": os.environ.get("ROLLYARD_API_KEY"), "admin_key": os.environ.get("ROLLYARD_ADMIN_KEY")}
-        options = keys | {"admin_key": keys["admin_key"] or secrets.token_hex(16)} | dict(launch.options)
-        endpoints = Path(self._launched.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")), "endpoints")
-        supervisor = Supervisor(dataclasses.replace(launch, options=options), endpoints)
-        self._launched.callback(supervisor.close)
-        await in_thread(supervisor.start)
-        # A replica that is being started again must be waited for.
-        wait_s = fleet_config.timeouts.pool_s + round(2 * (supervisor.start_s or 0))
-        client = {name: options[name] for name in CLIENT_OPTIONS if name in options}
-        changes: dict[str, Any] = {
-            "options": client,
-            "timeouts": dataclasses.replace(fleet_config.timeouts, pool_s=wait_s),
-        }
-        return [f"file:{endpoints}"], dataclasses.replace(fleet_config, backend=None, **changes)
-
     def _load_chat(self) -> None:
-        if (plan := self.plan).model:
-            # A model that runs here may lack a tokenizer; if it is missing altogether, its engine says so.
-            with contextlib.suppress(*([] if plan.engines or plan.template else [NoTokenizer])):
-                self.chat = Chat(plan.model, plan.template, plan.trust_remote_code)
+        if self.config.model and not self.chat:
+            try:
+                self.chat = Chat(*self.config.chat_arguments)
+            except NoTokenizer:
+                # A model that runs here may lack a tokenizer. If it is missing altogether, its engine says so.
+                if self.config.engines or self.config.chat_template:
+                    raise
 
-    async def _move_out(self, fleet: Fleet) -> None:
-        self._window(fleet.size)  # the child inherits the limit on open files
+    async def _move_to_child(self, fleet: Fleet) -> None:
+        self._concurrency(fleet.size)  # raises the limit on open files, which the child inherits
         try:
-            remote = await RemoteFleet.succeed(fleet)
+            await (remote := RemoteFleet(fleet)).start()
         except (RollyardError, OSError) as error:
             log.warning("the fleet stays in this process, where a busy trainer can hold it up: %s", error)
             return
@@ -253,16 +238,16 @@ class Runtime:
             await remote.close()
             raise RollyardError(CLOSED)
         self.fleet = remote
-        await self._dismiss_crew()
+        await self._stop_workers()
         await fleet.close()
 
-    def _window(self, replicas: int) -> int:
-        """How many samples may be open at once. Each can hold a socket."""
-        wanted = self.plan.concurrency or default_concurrency(replicas)
-        soft = allow_sockets(wanted)
-        if (self.plan.engines or self.plan.launch) and 0 <= soft < wanted + SPARE_FILES:
-            wanted = max((soft - SPARE_FILES) * 3 // 4, 1)
-            log.warning("only %d files may be open, so only %d samples run at once; raise `ulimit -n`", soft, wanted)
+    def _concurrency(self, replicas: int) -> int:
+        """Return how many samples may be open at once. Each can hold a socket."""
+        wanted = self.config.concurrency or default_concurrency(replicas)
+        limit = allow_sockets(wanted)
+        if (self.config.engines or self.config.launch) and 0 <= limit < wanted + SPARE_FILES:
+            wanted = max((limit - SPARE_FILES) * 3 // 4, 1)
+            log.warning("only %d files may be open, so only %d samples run at once; raise `ulimit -n`", limit, wanted)
         return wanted
 
 

@@ -1,4 +1,4 @@
-"""One pool for a trainer of several ranks."""
+"""`SharedYard`, the entry point for a trainer of several ranks."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,7 @@ class SharedYard:
         self._dist = dist = require("torch.distributed", "SharedYard", "local")
         if not dist.is_initialized() or not 0 <= owner < dist.get_world_size():
             raise InputError("a SharedYard needs torch.distributed to be initialised, and an owner among its ranks")
-        # A group of its own, on the host: to wait in the trainer's would keep a GPU busy, and run out of time.
+        # Waiting in the trainer's own process group would keep a GPU busy, and would time out.
         self._group, self._owner, self._version = dist.new_group(backend="gloo", timeout=WAIT), owner, 0
         self._yard: Yard | None = None
         self._chat: Chat | None = None
@@ -42,7 +42,7 @@ class SharedYard:
         def start() -> None:
             self._yard = Yard(engines, **settings)
 
-        self._shared(start)
+        self._on_owner(start)
         if self._yard:
             self._chat = self._yard._yard._runtime.chat
         elif model := settings.get("model"):
@@ -61,29 +61,29 @@ class SharedYard:
         return self._version
 
     def close(self) -> None:
-        """The only call that a rank may make alone."""
+        """Close the pool. This is the only call that a rank may make alone."""
         if self._yard:
             self._yard.close()
 
     def save(self, batch: Batch, path: str | PathLike[str]) -> None:
-        self._shared(lambda: self._own.save(batch, path))
+        self._on_owner(lambda: self._owned.save(batch, path))
 
     def health(self) -> dict[str, str]:
-        return self._shared(lambda: self._own.health())
+        return self._on_owner(lambda: self._owned.health())
 
     def add_engine(self, engine: str | Engine) -> None:
-        self._shared(lambda: self._own.add_engine(engine))
+        self._on_owner(lambda: self._owned.add_engine(engine))
 
     def remove_engine(self, engine: str | Engine, *, drain_s: float = DRAIN_S) -> None:
-        self._shared(lambda: self._own.remove_engine(engine, drain_s=drain_s))
+        self._on_owner(lambda: self._owned.remove_engine(engine, drain_s=drain_s))
 
     def generate(self, prompts: Any, **settings: Any) -> Batch:
-        return self._shared(lambda: self._own.generate(prompts, **settings))
+        return self._on_owner(lambda: self._owned.generate(prompts, **settings))
 
     def stream(self, prompts: Any, **settings: Any) -> "_SharedStream":
         made: list[Stream] = []
-        self._shared(lambda: made.append(self._own.stream(prompts, **settings)))
-        return _SharedStream(self._shared, made)
+        self._on_owner(lambda: made.append(self._owned.stream(prompts, **settings)))
+        return _SharedStream(self._on_owner, made)
 
     def update_weights(
         self,
@@ -95,9 +95,16 @@ class SharedYard:
         folder: str | PathLike[str] | None = None,
         dtype: Any = None,
     ) -> Update:
-        shipment = UpdateOptions(mode, version, transport, folder, dtype)
+        options: dict[str, Any] = {
+            "mode": mode,
+            "version": version,
+            "transport": transport,
+            "folder": folder,
+            "dtype": dtype,
+        }
+        UpdateOptions(**options)  # so that every rank refuses wrong options before any collective
         if isinstance(source, str | PathLike):
-            return self._shared(lambda: self._own._update(source, shipment))
+            return self._on_owner(lambda: self._owned.update_weights(source, **options))
         from rollyard.checkpoint.sources import parts_of
 
         parts = parts_of(source, self._owner)
@@ -105,35 +112,35 @@ class SharedYard:
         if parts.collective:  # the generator around it is the one that is closed, if the owner gives up
             lent = dataclasses.replace(parts, tensors=lambda _: (pair for pair in tensors), lent=True)
 
-        def take_part() -> None:
-            """Also after a refusal, as the other ranks wait in the source's collectives, a generator's own too."""
+        def join_collectives() -> None:
+            """Read all tensors, even after a refusal, because other ranks wait in the source's collectives."""
             for _ in tensors if parts.collective or parts.shapes is None else ():
                 pass
 
         def send() -> Update:
             try:
-                return self._own._update(lent, shipment)
+                return self._owned.update_weights(lent, **options)
             finally:
-                take_part()
+                join_collectives()
 
         if not self._yard:
-            take_part()
-        return self._shared(send)
+            join_collectives()
+        return self._on_owner(send)
 
     def sleep(self, *, discard: bool = False) -> None:
-        self._shared(lambda: self._own.sleep(discard=discard))
+        self._on_owner(lambda: self._owned.sleep(discard=discard))
 
     def wake(self) -> None:
-        """It waits for every rank, which by then has freed its GPU."""
+        """Wake the pool once every rank has made this call, and so has freed its GPU."""
         self._dist.barrier(self._group)
-        self._shared(lambda: self._own.wake())
+        self._on_owner(lambda: self._owned.wake())
 
     @property
-    def _own(self) -> Yard:
+    def _owned(self) -> Yard:
         assert self._yard
         return self._yard
 
-    def _shared(self, work: Callable[[], T]) -> T:
+    def _on_owner(self, work: Callable[[], T]) -> T:
         """The owner does the work, and every rank returns its result or raises its error."""
         result: Any = None
         failure, message = None, [b""]
@@ -157,10 +164,10 @@ class SharedYard:
 
 
 class _SharedStream:
-    """As a `Stream`. Only the owner has one."""
+    """A `Stream` for every rank. Only the owner has the real one."""
 
-    def __init__(self, shared: Callable[[Callable[[], Any]], Any], own: list[Stream]) -> None:
-        self._shared, self._own = shared, own
+    def __init__(self, on_owner: Callable[[Callable[[], Any]], Any], own: list[Stream]) -> None:
+        self._on_owner, self._owned = on_owner, own
 
     def __enter__(self) -> Self:
         return self
@@ -169,21 +176,21 @@ class _SharedStream:
         self.close()
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = [iter(stream) for stream in self._own]
-        while (batch := self._shared(lambda: next(batches[0], None))) is not None:
+        batches = [iter(stream) for stream in self._owned]
+        while (batch := self._on_owner(lambda: next(batches[0], None))) is not None:
             yield batch
 
     def __next__(self) -> Batch:
-        if (batch := self._shared(lambda: next(self._own[0], None))) is None:
+        if (batch := self._on_owner(lambda: next(self._owned[0], None))) is None:
             raise StopIteration
         return batch  # type: ignore[no-any-return]
 
     def state_dict(self) -> dict[str, Any]:
-        return self._shared(lambda: self._own[0].state_dict())  # type: ignore[no-any-return]
+        return self._on_owner(lambda: self._owned[0].state_dict())  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._shared(lambda: self._own[0].load_state_dict(state))
+        self._on_owner(lambda: self._owned[0].load_state_dict(state))
 
     def close(self) -> None:
-        for stream in self._own:
+        for stream in self._owned:
             stream.close()

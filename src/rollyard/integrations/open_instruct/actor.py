@@ -1,9 +1,8 @@
-"""Prompts from one queue, and finished groups to another. It has no async method, so Ray makes it a threaded actor."""
+"""Takes prompts from one queue and puts finished groups on another. With no async method, Ray runs it in threads."""
 
 import asyncio
 import base64
 import concurrent.futures
-import dataclasses
 import os
 import pickle
 import queue
@@ -23,9 +22,9 @@ POLL_S = 0.1
 
 
 class LLMRayActor:
-    """It takes the keywords of open-instruct's. With `engines`, one actor schedules that whole pool of servers.
+    """Replaces open-instruct's actor, and takes its keywords. With `engines`, it schedules that pool of servers.
 
-    Without, it runs `backend` in its own process, and the keywords that it does not know are that engine's.
+    Without them, it runs `backend` in its own process, and passes that engine the keywords that it does not know.
     """
 
     def __init__(
@@ -52,8 +51,8 @@ class LLMRayActor:
         eval_dataset: Any = None,
         **options: Any,
     ) -> None:
-        _see_gpus(options)
-        self._model, self._inflight, self._masks = model, inflight_updates, mask_tool_use
+        _apply_gpu_options(options)
+        self._model, self._inflight, self._mask_tools = model, inflight_updates, mask_tool_use
         self._prompts, self._results, self._manager = prompt_queue, (results_queue, eval_results_queue), actor_manager
         self._tokenizer = load_tokenizer(
             options.get("tokenizer") or model, trust_remote_code=bool(options.get("trust_remote_code"))
@@ -71,13 +70,13 @@ class LLMRayActor:
             )
             self._environments = Environments(pools, parser, self._tokenizer, per_turn_max_tokens, tool_call_timeout)
         own = {} if engines else {"backend": backend, "engine_options": options}
-        self._yard = Yard(engines, model=model, scheduler=scheduler, **own)  # type: ignore[arg-type]
+        self._yard = Yard(engines, model=model, scheduler=scheduler, **own)
         fleet = self._yard._yard._runtime.fleet
         assert isinstance(fleet, Fleet)
         self._fleet, self._step = fleet, 0
         self._groups: set[concurrent.futures.Future[None]] = set()
-        self._fault: BaseException | None = None
-        self._intake, self._closed = threading.Lock(), threading.Event()
+        self._error: BaseException | None = None
+        self._submit_lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._take_prompts, name="rollyard-prompts", daemon=True)
         self._thread.start()
 
@@ -85,11 +84,11 @@ class LLMRayActor:
         return True
 
     def check_background_threads(self) -> None:
-        if self._fault:
-            raise self._fault
+        if self._error:
+            raise self._error
 
     def get_kv_cache_info(self) -> int:
-        """How many sequences of the longest length fit in the pool's KV caches."""
+        """Return how many sequences of the longest length fit in the pool's KV caches."""
         infos = [replica.info for replica in self._fleet.pool.replicas if replica.info]
         return max(sum((info.kv_tokens or 0) // (info.context_tokens or 1) for info in infos), 1)
 
@@ -100,19 +99,19 @@ class LLMRayActor:
         self._step = model_step
 
     def init_weight_transfer_engine(self, request: Any) -> None:
-        """The workers of its replicas take the ranks from `rank_offset` on."""
+        """Join the trainer's process group. The workers of our replicas take the ranks from `rank_offset` on."""
         if info := getattr(request, "init_info", request):
             ranks, rank = {}, info["rank_offset"]
-            for target in self._do("survey").targets:
+            for target in self._update_step("survey").targets:
                 ranks[target.replica], rank = rank, rank + target.traits.workers
-            meeting = Rendezvous(
+            rendezvous = Rendezvous(
                 "open-instruct", info["master_address"], info["master_port"], info["world_size"], "nccl"
             )
-            self._do("join", meeting, ranks)
+            self._update_step("join", rendezvous, ranks)
 
     def update_weights(self, update_info: Any, model_step: int | None = None) -> None:
-        """open-instruct's description of a broadcast or of handles, or any source that `Yard.update_weights` takes."""
-        with self._intake:
+        """Take open-instruct's description of a broadcast or of IPC handles, or a source of `Yard.update_weights`."""
+        with self._submit_lock:
             if not self._inflight:
                 concurrent.futures.wait(list(self._groups))
                 self.check_background_threads()
@@ -136,8 +135,8 @@ class LLMRayActor:
         self._thread.join()
         self._yard.close()
 
-    def _do(self, step: str, *arguments: Any) -> Any:
-        return self._yard._start(self._yard._yard._step(step, *arguments)).result()
+    def _update_step(self, step: str, *arguments: Any) -> Any:
+        return self._yard._submit(self._yard._yard._weights.step(step, *arguments)).result()
 
     def _receive(self, info: Mapping[str, Any]) -> None:
         if info.get("packed"):
@@ -149,17 +148,17 @@ class LLMRayActor:
         handles = info.get("ipc_handles_pickled")
         if info.get("ipc_handles"):
             handles = base64.b64encode(pickle.dumps(info["ipc_handles"])).decode()
-        bucket, survey = Bucket(specs, None if handles else "open-instruct", handles), self._do("survey")
-        present = self._do(
+        bucket, survey = Bucket(specs, None if handles else "open-instruct", handles), self._update_step("survey")
+        receivers = self._update_step(
             "begin", survey.version + 1, "keep", [target.replica for target in survey.targets], not handles
         )
         try:
-            self._do("deliver", dict.fromkeys(present, bucket))
+            self._update_step("deliver", dict.fromkeys(receivers, bucket))
         finally:
-            self._do("end")
+            self._update_step("end")
 
     def _take_prompts(self) -> None:
-        """While none of its own requests waits for room, so that actors on one queue each get what they can run."""
+        """Take prompts while no request waits for room, so that actors that share a queue take what they can run."""
         try:
             while not self._closed.is_set():
                 if self._fleet.has_waiting or (self._manager and _get(self._manager.should_stop.remote())):
@@ -171,23 +170,22 @@ class LLMRayActor:
                     continue
                 if type(request).__name__ == "ShutdownSentinel":
                     return
-                with self._intake:
-                    self._groups.add(group := self._yard._start(self._serve(request, self._step)))
-                group.add_done_callback(self._ended)
+                with self._submit_lock:
+                    self._groups.add(group := self._yard._submit(self._run_request(request, self._step)))
+                group.add_done_callback(self._group_ended)
         except Exception as error:
-            self._fault = error
+            self._error = error
 
-    def _ended(self, group: concurrent.futures.Future[None]) -> None:
-        self._fault = self._fault or (None if group.cancelled() else group.exception())
+    def _group_ended(self, group: concurrent.futures.Future[None]) -> None:
+        self._error = self._error or (None if group.cancelled() else group.exception())
         self._groups.discard(group)
 
-    async def _serve(self, request: Any, step: int) -> None:
-        result = dataclasses.replace(
-            await generate_group(self._yard._yard, request, self._environments, self._masks), model_step=step
-        )
+    async def _run_request(self, request: Any, step: int) -> None:
+        result = await generate_group(self._yard._yard, request, self._environments, self._mask_tools)
+        result.model_step = step
         if self._reward:
-            rows, places = self._datasets[request.is_eval]
-            row, count = rows[places[request.index]], len(result.responses)
+            rows, positions = self._datasets[request.is_eval]
+            row, count = rows[positions[request.index]], len(result.responses)
             given = request.ground_truth is not None and not request.is_eval
             truths, sources = [request.ground_truth if given else row["ground_truth"]] * count, [row["dataset"]] * count
             texts = self._tokenizer.batch_decode(result.responses, skip_special_tokens=True)
@@ -207,8 +205,8 @@ def _get(reference: Any) -> Any:
     return require("ray", "open-instruct's actor manager", "ray").get(reference)
 
 
-def _see_gpus(options: dict[str, Any]) -> None:
-    """Takes out the keywords that are about Ray's GPUs and not for the engine. A request has its own `max_steps`."""
+def _apply_gpu_options(options: dict[str, Any]) -> None:
+    """Apply and remove the keywords about Ray's GPUs. `max_steps` is removed too, as each request has its own."""
     options.pop("max_steps", None)
     share, bundles = options.pop("num_gpus", 1), options.pop("bundle_indices", None)
     if bundles is not None:

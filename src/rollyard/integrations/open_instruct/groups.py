@@ -1,4 +1,4 @@
-"""One of open-instruct's `PromptRequest`s, made into its `GenerationResult`."""
+"""Generates the `GenerationResult` for one of open-instruct's `PromptRequest`s."""
 
 import dataclasses
 import time
@@ -12,29 +12,26 @@ from rollyard.yard.async_yard import AsyncYard
 
 
 async def generate_group(yard: AsyncYard, request: Any, environments: Environments | None, mask_tools: bool) -> Any:
-    """Its results have no place for a sample that failed, so one that does raises."""
-    types, config, began = (
-        require("open_instruct.data_types", "This actor"),
-        request.generation_config,
-        time.perf_counter(),
-    )
+    """Raise if a sample fails, because open-instruct's results have no place for an error."""
+    types = require("open_instruct.data_types", "This actor")
+    config, began = request.generation_config, time.perf_counter()
     if getattr(config, "min_tokens", 0):
         raise InputError("rollyard has no min_tokens: set it to 0")
     fields = {name: getattr(config, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
-    new_state = (
-        require("open_instruct.environments.base", "open-instruct's tools").RolloutState if environments else None
-    )
-    states = [new_state() for _ in range(config.n)] if new_state else []
+    states = []
+    if environments:
+        base = require("open_instruct.environments.base", "open-instruct's tools")
+        states = [base.RolloutState() for _ in range(config.n)]
 
-    async def play(episode: Episode) -> None:
+    async def run_episode(episode: Episode) -> None:
         assert environments
-        await environments.play(episode, request, states[episode.sample])
+        await environments.run_episode(episode, request, states[episode.sample])
 
     sampling, row = Sampling(**fields, stop=config.stop or ()), {"prompt_token_ids": request.prompt}
-    batch = await yard.generate([row], n=config.n, sampling=sampling, agent=play if environments else None)
+    batch = await yard.generate([row], n=config.n, sampling=sampling, agent=run_episode if environments else None)
     if error := next((sample.error for sample in batch if sample.error), None):
         raise RollyardError(f"the prompt {request.prompt_id} failed: {error.removeprefix('row 0: ')}")
-    parts = [sample.segments[0] for sample in batch]
+    segments = [sample.segments[0] for sample in batch]
 
     def each(name: str, otherwise: Any) -> list[Any]:
         return [getattr(state, name) for state in states] or [otherwise] * config.n
@@ -46,18 +43,18 @@ async def generate_group(yard: AsyncYard, request: Any, environments: Environmen
         tool_outputs=each("tool_output", ""),
         tool_runtimes=each("tool_runtime", 0.0),
         tool_calleds=[steps > 0 for steps in each("step_count", 0)],
-        tool_call_stats=[state.tool_call_stats for state in states] or [[] for _ in parts],
-        rollout_states=list(map(dataclasses.asdict, states)) or [{} for _ in parts],
+        tool_call_stats=[state.tool_call_stats for state in states] or [[] for _ in segments],
+        rollout_states=list(map(dataclasses.asdict, states)) or [{} for _ in segments],
     )
-    sizes = len(request.prompt), sum(len(part.response_ids) for part in parts)
+    sizes = len(request.prompt), sum(len(segment.response_ids) for segment in segments)
     return types.GenerationResult(
-        responses=[part.response_ids.tolist() for part in parts],
+        responses=[segment.response_ids.tolist() for segment in segments],
         finish_reasons=["length" if sample.finish_reason == "length" else "stop" for sample in batch],
-        masks=[(part.response_mask | (not mask_tools)).tolist() for part in parts],
+        masks=[(segment.response_mask | (not mask_tools)).tolist() for segment in segments],
         request_info=info,
         index=request.index,
         prompt_id=request.prompt_id,
         token_statistics=types.TokenStatistics(*sizes, time.perf_counter() - began),
         start_time=began,
-        logprobs=[part.logprobs.tolist() for part in parts],
+        logprobs=[segment.logprobs.tolist() for segment in segments],
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from rollyard.engines.base import Engine
 from rollyard.errors import InputError, RollyardError
-from rollyard.rollout.config import Settings
+from rollyard.rollout.config import GenerateOptions
 from rollyard.seeds import mix
 from rollyard.types import Sample, Sampling
 from rollyard.yard.blocking import Yard
@@ -18,23 +18,24 @@ from rollyard.yard.shared import SharedYard
 
 log = logging.getLogger("rollyard")
 ERROR = "rollout_error"
-_OWN = Settings.__annotations__.keys() - {"n", "sampling", "reward", "limit"}
+_GENERATE_KEYWORDS = GenerateOptions.__annotations__.keys() - {"n", "sampling", "reward", "limit"}
 
 
 class Rollouts:
-    """It takes the keywords of `Yard`, and those of `generate` that are about agents and tools.
+    """Generates a trainer's completions on a yard, and sends the yard its weights after each step.
 
-    `update` has keywords for `update_weights`. The sampling is the trainer's.
+    It takes the keywords of `Yard`, those of `generate` that are about agents and tools, and in `update` those of
+    `update_weights`. The sampling settings are the trainer's.
     """
 
     def __init__(
         self, engines: Sequence[str | Engine] | str = (), *, update: Mapping[str, Any] | None = None, **settings: Any
     ) -> None:
         self._engines, self._update = engines, dict(update or {})
-        self._call = {name: settings.pop(name) for name in _OWN & settings.keys()}
+        self._generate_options = {name: settings.pop(name) for name in _GENERATE_KEYWORDS & settings.keys()}
         if unknown := settings.keys() - inspect.signature(Yard).parameters.keys():
             raise InputError(f"Rollouts has no setting {min(unknown)!r}; sampling and rewards are the trainer's")
-        self._settings, self._calls = settings, itertools.count()
+        self._yard_options, self._calls = settings, itertools.count()
         self._yard: Yard | SharedYard | None = None
         self._synced_step: int | None = None
 
@@ -43,24 +44,24 @@ class Rollouts:
         if step != self._synced_step:
             yard.update_weights(trainer.model, **self._update)
             self._synced_step = step
-        shares = [prompts]
+        rank_prompts = [prompts]
         if isinstance(yard, SharedYard):  # a group may be spread over the ranks
             from accelerate.utils import gather_object
 
-            shares = gather_object(shares)
-        first = sum(map(len, shares[: trainer.accelerator.process_index]))
+            rank_prompts = gather_object(rank_prompts)
+        first = sum(map(len, rank_prompts[: trainer.accelerator.process_index]))
         sampling = _sampling(trainer).replace(seed=mix(trainer.args.seed, step, next(self._calls)))
-        # They come already repeated. Equal prompts are one group to the schedule, and each row has its own seed.
-        rows = [{"prompt": prompt} for share in shares for prompt in share]
-        everyone = yard.generate(rows, sampling=sampling, **self._call).samples
-        if failed := [sample.error for sample in everyone if sample.error]:
-            if len(failed) == len(everyone):
+        # TRL has repeated the prompts. Equal ones are one group to the scheduler, and each row has its own seed.
+        rows = [{"prompt": prompt} for own_prompts in rank_prompts for prompt in own_prompts]
+        samples = yard.generate(rows, sampling=sampling, **self._generate_options).samples
+        if failed := [sample.error for sample in samples if sample.error]:
+            if len(failed) == len(samples):
                 raise RollyardError(f"all {len(failed)} samples failed: {failed[0]}")
-            log.warning("%d of %d samples failed, and get no reward: %s", len(failed), len(everyone), failed[0])
-        if any(len(sample.segments) > 1 for sample in everyone):
+            log.warning("%d of %d samples failed, and get no reward: %s", len(failed), len(samples), failed[0])
+        if any(len(sample.segments) > 1 for sample in samples):
             raise InputError("TRL has one sequence for each sample, so an agent may not rewrite its context")
         pad = getattr(trainer.processing_class, "tokenizer", trainer.processing_class).pad_token_id or 0
-        columns = [_columns(sample, pad) for sample in everyone[first : first + len(prompts)]]
+        columns = [_columns(sample, pad) for sample in samples[first : first + len(prompts)]]
         return {name: [row[name] for row in columns] for name in columns[0]}
 
     def close(self) -> None:
@@ -71,21 +72,17 @@ class Rollouts:
     def _start(self, trainer: Any) -> Yard | SharedYard:
         if trainer.tools or trainer.use_vllm:
             raise InputError("rollyard generates and calls the tools: give tools= to Rollouts, and leave use_vllm off")
-        if (
-            getattr(trainer, "is_deepspeed_enabled", False)
-            and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
-        ):
+        uses_deepspeed = getattr(trainer, "is_deepspeed_enabled", False)
+        if uses_deepspeed and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
             raise InputError("rollyard cannot gather DeepSpeed's stage 3 shards: use FSDP, or a lower stage")
-        settings, kind = (
-            {"model": trainer.model.config.name_or_path},
-            SharedYard if trainer.accelerator.num_processes > 1 else Yard,
-        )
+        settings = {"model": trainer.model.config.name_or_path}
+        kind = SharedYard if trainer.accelerator.num_processes > 1 else Yard
         if source := _template(trainer):
             self._template = tempfile.NamedTemporaryFile("w", suffix=".jinja", encoding="utf-8")  # noqa: SIM115
             print(source, end="", file=self._template, flush=True)
             settings["chat_template"] = self._template.name
-        self._yard = kind(self._engines, **settings | self._settings)
-        trainer.reward_funcs = list(map(_sparing_failures, trainer.reward_funcs))
+        self._yard = kind(self._engines, **settings | self._yard_options)
+        trainer.reward_funcs = list(map(_skip_failed_samples, trainer.reward_funcs))
         return self._yard
 
 
@@ -104,43 +101,43 @@ def _sampling(trainer: Any) -> Sampling:
 
 
 def _template(trainer: Any) -> str | None:
-    """The trainer's own, with its `chat_template_kwargs` set at its start."""
+    """Return the trainer's chat template, with its `chat_template_kwargs` assigned at the top."""
     source = getattr(trainer, "chat_template", None) or trainer.processing_class.chat_template
     variables = (trainer.args.chat_template_kwargs or {}).items()
-    opening = "".join(f"{{% set {name} = {value!r} %}}" for name, value in variables)
-    return opening + source if isinstance(source, str) else None
+    assignments = "".join(f"{{% set {name} = {value!r} %}}" for name, value in variables)
+    return assignments + source if isinstance(source, str) else None
 
 
 def _columns(sample: Sample, pad: int) -> dict[str, Any]:
-    """A failed sample is one token that no loss counts."""
-    part, failed = sample.segments[0], sample.error is not None
+    """Return a sample in TRL's form. A failed sample becomes one token that no loss counts."""
+    segment, failed = sample.segments[0], sample.error is not None
     return {
-        "prompt_ids": [pad] if failed and not len(part.prompt_ids) else part.prompt_ids.tolist(),
-        "completion_ids": [pad] if failed else part.response_ids.tolist(),
-        "logprobs": [0.0] if failed else part.logprobs.tolist(),
-        "env_mask": [0] if failed else part.response_mask.tolist(),
-        "rollout_messages": part.messages,
+        "prompt_ids": [pad] if failed and not len(segment.prompt_ids) else segment.prompt_ids.tolist(),
+        "completion_ids": [pad] if failed else segment.response_ids.tolist(),
+        "logprobs": [0.0] if failed else segment.logprobs.tolist(),
+        "env_mask": [0] if failed else segment.response_mask.tolist(),
+        "rollout_messages": segment.messages,
         "rollout_reward": sample.reward,
         ERROR: sample.error,
     }
 
 
-def _sparing_failures(reward: Any) -> Any:
-    """TRL leaves a sample out of its group's baseline if every reward says None."""
-    if hasattr(reward, "spares_failures") or hasattr(reward, "forward"):
+def _skip_failed_samples(reward: Any) -> Any:
+    """Make a reward return None for failed samples, which TRL then leaves out of their group's baseline."""
+    if hasattr(reward, "skips_failed_samples") or hasattr(reward, "forward"):
         return reward
 
-    def spared(scores: Sequence[Any], columns: Mapping[str, Any]) -> list[Any]:
+    def masked(scores: Sequence[Any], columns: Mapping[str, Any]) -> list[Any]:
         return [None if error else score for score, error in zip(scores, columns[ERROR], strict=True)]
 
     def plain(**columns: Any) -> list[Any]:
-        return spared(reward(**columns), columns)
+        return masked(reward(**columns), columns)
 
     async def awaited(**columns: Any) -> list[Any]:
-        return spared(await reward(**columns), columns)
+        return masked(await reward(**columns), columns)
 
     from trl.trainer.utils import is_async_callable
 
     chosen: Callable[..., Any] = awaited if is_async_callable(reward) else plain
-    vars(functools.update_wrapper(chosen, reward, updated=()))["spares_failures"] = True
+    vars(functools.update_wrapper(chosen, reward, updated=()))["skips_failed_samples"] = True
     return chosen

@@ -1,0 +1,92 @@
+"""The options of a yard. They are declared here once, and `Yard` and `AsyncYard` take their signatures from here."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike, fspath
+from typing import Any, TypeVar
+
+from rollyard.cluster.launch import Launch
+from rollyard.engines.base import Engine
+from rollyard.errors import InputError
+from rollyard.fleet.config import FleetConfig
+from rollyard.fleet.stalls import Timeouts
+from rollyard.metrics.prometheus import address_of
+from rollyard.process.limits import check_positive
+from rollyard.sandbox import make_sandbox
+from rollyard.schedule import Policy
+from rollyard.schedule.choice import choose
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass
+class YardConfig:
+    """The arguments of a yard, checked, and what follows from them. See docs/python.md."""
+
+    engines: Sequence[str | Engine] | str = ()
+    _: KW_ONLY
+    model: str | PathLike[str] | None = None
+    backend: str | None = None
+    dtype: str | None = None
+    chat_template: str | PathLike[str] | None = None
+    engine_options: Mapping[str, Any] | None = None
+    concurrency: int | None = None
+    stall_s: float = 15.0
+    pool_wait_s: float = 60.0
+    probe: bool = True
+    sandbox: str = "local"
+    scheduler: str | Policy = "rollyard"
+    replicas: int | None = None
+    tp: int = 1
+    prefill: int = 0
+    ray: str | None = None
+    nodes: int | None = None
+    executor: str | Sequence[Any] | None = None
+    workers: int = 0
+    metrics: int | str | None = None
+
+    def __post_init__(self) -> None:
+        self.engines = [self.engines] if isinstance(self.engines, str | Engine) else list(self.engines or ())
+        self.model_name = fspath(self.model) if self.model else None
+        options = dict(self.engine_options or {}) | ({"dtype": self.dtype} if self.dtype and not self.engines else {})
+        self.trust_remote_code = bool(options.get("trust_remote_code"))
+        if self.chat_template and not self.model:
+            raise InputError("a chat template needs a tokenizer: pass --model")
+        if not (self.stall_s > 0 and self.pool_wait_s >= 0 and (self.concurrency is None or self.concurrency >= 1)):
+            raise InputError("stall_s and concurrency must be above 0, and pool_wait_s at least 0")
+        check_positive("workers", self.workers or 1, whole=True)
+        make_sandbox(self.sandbox)  # raises if there is no such sandbox
+        self.launch = self._launch(options)
+        self.policy, llmd = choose(self.scheduler)
+        self.metrics_address = None if self.metrics is None else address_of(self.metrics)
+        timeouts = Timeouts(least_s=self.stall_s, pool_s=self.pool_wait_s)
+        self.fleet = FleetConfig(backend=self.backend, options=options, timeouts=timeouts, probe=self.probe, llmd=llmd)
+
+    @property
+    def chat_arguments(self) -> tuple[Any, ...]:
+        return self.model_name, self.chat_template, self.trust_remote_code
+
+    def _launch(self, options: dict[str, Any]) -> Launch | None:
+        """Return which engines the yard must start itself, if any."""
+        has_layout = (self.replicas, self.tp, self.prefill, self.nodes, self.executor) != (None, 1, 0, None, None)
+        if self.engines and (has_layout or (self.ray and not self.workers)):
+            raise InputError("--engine names replicas that run already, so there are none to launch or to put on Ray")
+        if self.engines or not (has_layout or self.ray):
+            return None
+        layout: dict[str, Any] = {"tp": self.tp, "prefill": self.prefill, "nodes": self.nodes, "options": options}
+        return Launch.of(self.model_name, self.backend, self.replicas, self.executor, self.ray, **layout)
+
+
+def takes_options(config: type) -> Callable[[F], F]:
+    """Make `help` and `inspect` show a dataclass's fields as parameters of a method that passes its options to it."""
+
+    def decorate(method: F) -> F:
+        signature = inspect.signature(method)
+        named = [each for each in signature.parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        others = [each for each in signature.parameters.values() if each.name == "settings"]
+        options = [each for each in inspect.signature(config).parameters.values() if each.kind is each.KEYWORD_ONLY]
+        method.__signature__ = signature.replace(parameters=[*named, *options, *others])  # type: ignore[attr-defined]
+        return method
+
+    return decorate
