@@ -26,7 +26,7 @@ def listed(path, role=None):
 
 
 class Picker(services.ExternalProcessorServicer):
-    """It takes the last replica of the file, unless `answer` is an address, a status, or "nothing"."""
+    """An Endpoint Picker that takes the file's last replica, unless `answer` is an address, a status or "nothing"."""
 
     def __init__(self, endpoints):
         self.endpoints, self.answer, self.asked, self.reports, self.port = endpoints, None, [], [], 0
@@ -34,13 +34,13 @@ class Picker(services.ExternalProcessorServicer):
         self.start()
 
     def start(self):
-        self._server, self._over = grpc.server(ThreadPoolExecutor(64)), threading.Event()
+        self._server, self._closed = grpc.server(ThreadPoolExecutor(64)), threading.Event()
         services.add_ExternalProcessorServicer_to_server(self, self._server)
         self.port = self._server.add_insecure_port(f"127.0.0.1:{self.port}")
         self._server.start()
 
     def close(self):
-        self._over.set()
+        self._closed.set()
         self._server.stop(0).wait()
 
     def setting(self, options=""):
@@ -56,7 +56,7 @@ class Picker(services.ExternalProcessorServicer):
         assert headers[":path"] == "/inference/v1/generate" and int(headers["content-length"]) == len(body)
         self.asked.append(json.loads(body))
         if self.answer == "nothing":
-            self._over.wait()
+            self._closed.wait()
             return
         if isinstance(self.answer, int):
             yield messages.ProcessingResponse(immediate_response={"status": {"code": self.answer}, "body": b"no pods"})
@@ -81,10 +81,10 @@ class Picker(services.ExternalProcessorServicer):
 
 
 class Gateway(Fake):
-    """It passes each request to the next of the file's decode replicas, unless it has a `status` to answer with."""
+    """A gateway that passes each request to the file's next decode replica, unless it has a `status` to answer with."""
 
     def __init__(self, endpoints):
-        self.endpoints, self.status, self.paths, self._turns = endpoints, None, [], itertools.count()
+        self.endpoints, self.status, self.paths, self._round_robin = endpoints, None, [], itertools.count()
         super().__init__()
 
     def setting(self, options=""):
@@ -94,7 +94,10 @@ class Gateway(Fake):
         self.paths.append(request.path)
         if self.status or not (addresses := listed(self.endpoints)):
             return web.Response(status=self.status or 503, text="no healthy upstream")
-        url, response = f"http://{addresses[next(self._turns) % len(addresses)]}{request.path}", web.StreamResponse()
+        url, response = (
+            f"http://{addresses[next(self._round_robin) % len(addresses)]}{request.path}",
+            web.StreamResponse(),
+        )
         try:
             async with aiohttp.ClientSession() as http, http.post(url, data=await request.read()) as upstream:
                 response.set_status(upstream.status)

@@ -14,13 +14,13 @@ FOR_A_DECODER = {"do_remote_decode": True, "do_remote_prefill": False} | dict.fr
 
 
 class Exchange:
-    """What lies between the replicas. `breaches` has each rule that a client broke."""
+    """Stands in for the KV transfer between replicas. `breaches` has each rule that a client broke."""
 
     def __init__(self):
         self.leases, self.rooms, self.breaches, self.made = {}, {}, [], []
 
-    def replica(self, dialect, role, **settings):
-        self.made.append(Half(self, dialect, role, **settings))
+    def replica(self, kind, role, **settings):
+        self.made.append(DisaggregatedReplica(self, kind, role, **settings))
         return self.made[-1]
 
     def require(self, holds, rule):
@@ -29,34 +29,35 @@ class Exchange:
             raise web.HTTPBadRequest(text=rule)
 
 
-class Half(Trainable):
-    """`fault(call)` is awaited before a leg's work, and may return a status."""
+class DisaggregatedReplica(Trainable):
+    """A prefill or decode replica. `fault(call)` is awaited before a stage's work, and may return a status."""
 
-    def __init__(self, exchange, dialect, role, **settings):
-        self.exchange, self.role, self.fault, self.received = exchange, role, None, []
-        super().__init__(dialect, **settings)
+    def __init__(self, exchange, kind, role, **settings):
+        self.exchange, self.kind, self.role = exchange, kind, role
+        self.fault, self.received = None, []
+        super().__init__(kind, **settings)
 
     @property
     def name(self):
-        """SGLang says its role itself."""
-        return self.url if self.dialect == "sglang" else f"{self.role}={self.url}"
+        """The name to give to a yard. It has no role for SGLang, which reports its own."""
+        return self.url if self.kind == "sglang" else f"{self.role}={self.url}"
 
     def _pages(self):
         pages = super()._pages()
-        if self.dialect == "sglang":
+        if self.kind == "sglang":
             pages["/server_info"] |= {"disaggregation_mode": self.role, "disaggregation_bootstrap_port": self.port + 1}
         return pages
 
     async def _generate(self, request, call):
         if call.is_probe:
-            return await super()._generate(request, call) if self.dialect == "vllm" else web.Response(status=400)
+            return await super()._generate(request, call) if self.kind == "vllm" else web.Response(status=400)
         self.received.append(call)
         if self.fault and (status := await self.fault(call)):
             return web.json_response({"error": {"message": "scripted fault"}}, status=status)
-        answer = await getattr(self, f"_{self.dialect}_{self.role}_leg")(request, call)
+        answer = await getattr(self, f"_{self.kind}_{self.role}_stage")(request, call)
         return answer or await super()._generate(request, call)
 
-    async def _vllm_prefill_leg(self, request, call):
+    async def _vllm_prefill_stage(self, request, call):
         require, body = self.exchange.require, call.body
         require(body.get("kv_transfer_params") == FOR_A_DECODER, "a prefill names no remote blocks")
         require((call.max_tokens, body["stream"]) == (1, False) and "stream_options" not in body, "one token, whole")
@@ -70,7 +71,7 @@ class Half(Trainable):
         choice = {"token_ids": [299], "logprobs": logprobs, "finish_reason": "length"}
         return web.json_response({"choices": [choice], "kv_transfer_params": transfer})
 
-    async def _vllm_decode_leg(self, request, call):
+    async def _vllm_decode_stage(self, request, call):
         if transfer := call.body.get("kv_transfer_params"):
             facts = call.context, request.headers.get("X-Request-Id", "none"), call.body.get("cache_salt"), self.bias
             lease = self.exchange.leases.pop(transfer.get("remote_request_id"), None)
@@ -78,8 +79,8 @@ class Half(Trainable):
                 lease == (transfer, facts), "a decode follows its prefill, with its fields and weights"
             )
 
-    async def _meet(self, call, port):
-        """Neither goes on without the other."""
+    async def _rendezvous(self, call, port):
+        """Wait in the bootstrap room until both stages are there."""
         body, require = call.body, self.exchange.require
         require(isinstance(room := body.get("bootstrap_room"), int) and 0 < room < 2**63, "a room is needed")
         require(
@@ -90,17 +91,17 @@ class Half(Trainable):
         present[self.role] = body, self.bias
         began = time.monotonic()
         while len(present) < 2:
-            require(time.monotonic() < began + 30, "a leg waited for one that never came")
+            require(time.monotonic() < began + 30, "one stage waited for one that never came")
             await asyncio.sleep(0.002)
-        require(present["prefill"] == present["decode"], "both legs have one body, and the same weights")
+        require(present["prefill"] == present["decode"], "both stages have one body, and the same weights")
 
-    async def _sglang_prefill_leg(self, request, call):
-        await self._meet(call, self.port + 1)
+    async def _sglang_prefill_stage(self, request, call):
+        await self._rendezvous(call, self.port + 1)
         event = '{"meta_info": {"finish_reason": {"type": "length", "length": 0}, "cached_tokens": 0}}'
         return web.Response(text=f"data: {event}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 
-    async def _sglang_decode_leg(self, request, call):
-        await self._meet(call, None)
+    async def _sglang_decode_stage(self, request, call):
+        await self._rendezvous(call, None)
 
 
 def long_rows(count, size=900):

@@ -53,19 +53,23 @@ def test_a_pool_that_is_not_there_is_named(fake):
         Yard([replica.url])
 
 
-def test_patience_grows_with_the_usual_step_and_with_silences_that_ended_well():
-    pulse = StallDetector(Timeouts(), now=0)
-    assert (pulse.limit_s(None), pulse.limit_s(0.02), pulse.limit_s(2)) == (600, 15, 200)
-    pulse.heard(1, tokens_each=50)
-    assert pulse.limit_s(2) == 15
-    pulse.heard(11, tokens_each=500)
-    assert pulse.limit_s(None) == 40
+def test_the_stall_limit_grows_with_the_usual_step_and_with_silences_that_ended_well():
+    stalls = StallDetector(Timeouts(), now=0)
+    assert (stalls.limit_s(None), stalls.limit_s(0.02), stalls.limit_s(2)) == (600, 15, 200)
+    stalls.record_tokens(1, tokens_per_request=50)
+    assert stalls.limit_s(2) == 15
+    stalls.record_tokens(11, tokens_per_request=500)
+    assert stalls.limit_s(None) == 40
 
 
 def test_only_moving_counters_or_a_pause_end_a_silence():
-    pulse = StallDetector(Timeouts(), now=0)
+    stalls = StallDetector(Timeouts(), now=0)
     for now, load in enumerate([Load(tokens=5), Load(tokens=5), Load()]):
-        pulse.observed(now, load)
-    assert pulse.silence_s(10) == 10
-    assert not pulse.observed(11, Load(tokens=5)) and pulse.observed(12, Load(tokens=6)) and pulse.silence_s(13) == 1
-    assert pulse.observed(20, Load(paused=True)) and pulse.silence_s(20) == 0
+        stalls.record_load(now, load)
+    assert stalls.silence_s(10) == 10
+    assert (
+        not stalls.record_load(11, Load(tokens=5))
+        and stalls.record_load(12, Load(tokens=6))
+        and stalls.silence_s(13) == 1
+    )
+    assert stalls.record_load(20, Load(paused=True)) and stalls.silence_s(20) == 0

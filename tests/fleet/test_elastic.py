@@ -8,7 +8,7 @@ import pytest
 from fake import assert_whole, rows
 from rollyard import AsyncYard, InputError, Sampling, SetupError, Yard
 from rollyard.fleet import discovery
-from rollyard.llmd.endpoints import Member, write_endpoints
+from rollyard.llmd.endpoints import Endpoint, write_endpoints
 from rollyard.workers.fleet_process import RemoteFleet
 from trainable import until, versions_of, wait_until
 
@@ -16,7 +16,7 @@ LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
 ENDLESS = LONG.replace(max_tokens=400)
 
 
-def has(yard, expected):
+def health_is(yard, expected):
     async def check():
         return await yard.health() == expected
 
@@ -50,7 +50,7 @@ async def test_a_replica_that_does_not_fit_is_kept_out_also_by_an_update(trainab
         await yard.generate(rows(1), sampling=LONG.replace(temperature=0.5))
         await yard.update_weights(weights(1))
         await yard.add_engine(odd.url)
-        await until(has(yard, {first.url: "healthy", odd.url: "unfit"}))
+        await until(health_is(yard, {first.url: "healthy", odd.url: "unfit"}))
         await yard.update_weights(weights(2))
         await yard.generate(rows(8), sampling=LONG)
     assert why in caplog.text and not odd.calls and not odd.routes
@@ -62,7 +62,7 @@ async def test_a_draining_replica_finishes_its_requests_takes_an_update_and_gets
         running = asyncio.create_task(yard.generate(rows(8), sampling=ENDLESS))
         await until(lambda: going.generated > 40)
         leaving = asyncio.create_task(yard.remove_engine(going.url))
-        await until(has(yard, {staying.url: "healthy", going.url: "draining"}))
+        await until(health_is(yard, {staying.url: "healthy", going.url: "draining"}))
         later = await yard.generate(rows(4), sampling=LONG)
         update = await yard.update_weights(weights(1))
         await leaving
@@ -72,9 +72,9 @@ async def test_a_draining_replica_finishes_its_requests_takes_an_update_and_gets
     assert {event.replica for sample in later for event in sample.segments[0].events} == {staying.url}
 
 
-@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
-async def test_what_still_runs_at_the_end_of_a_drain_goes_on_elsewhere_from_its_tokens(fake, dialect):
-    staying, going = fake(dialect, step_s=0.002), fake(dialect, step_s=0.02)
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+async def test_what_still_runs_at_the_end_of_a_drain_goes_on_elsewhere_from_its_tokens(fake, kind):
+    staying, going = fake(kind, step_s=0.002), fake(kind, step_s=0.02)
     async with AsyncYard([staying.url, going.url]) as yard:
         running = asyncio.create_task(yard.generate(rows(8), sampling=ENDLESS))
         await until(lambda: going.generated > 20)
@@ -92,7 +92,7 @@ async def test_work_waits_for_a_new_pool_and_coming_and_going_takes_no_room(fake
     async with AsyncYard([one.url]) as yard:
         running = asyncio.create_task(yard.generate(rows(4), sampling=ENDLESS))
         for leaving, coming in [(one, other), (other, one)] * 3:
-            await until(has(yard, {leaving.url: "healthy"}))
+            await until(health_is(yard, {leaving.url: "healthy"}))
             await yard.remove_engine(leaving.url, drain_s=0.01)
             await yard.add_engine(coming.url)
         assert_whole(await running, 4, 400)
@@ -136,7 +136,7 @@ def test_a_dns_name_is_followed_and_a_failed_lookup_changes_nothing(fake, monkey
         return [(socket.AF_INET6, 1, 6, "", ("::1", port, 0, 0)), (socket.AF_INET, 1, 6, "", ("127.0.0.1", port))]
 
     monkeypatch.setattr(socket, "getaddrinfo", lookup)
-    monkeypatch.setattr(discovery, "DNS_S", 0.05)
+    monkeypatch.setattr(discovery, "DNS_INTERVAL_S", 0.05)
     with Yard([f"dns://pool.test:{first.port}"]) as yard:
         ports.clear()
         wait_until(lambda: "cannot be resolved" in caplog.text)
@@ -151,8 +151,8 @@ def test_a_file_is_a_list_of_urls_or_llmds(tmp_path, encoding):
     (file := tmp_path / "pool").write_bytes("a:1\r\n\r\nprefill=http://b:2/v1 # c\r\na:1".encode(encoding))
     assert discovery.read(f"file://{file}") == ["http://a:1", "prefill=http://b:2"]
     assert discovery.read(f"decode=file:{file}") == ["decode=http://a:1", "prefill=http://b:2"]
-    members = [Member(0, "", "both", "vllm", "m"), Member(1, "", "prefill", "vllm", "m")]
-    write_endpoints(str(file), members, [("10.0.0.1", 1), ("10.0.0.2", 2)])
+    endpoints = [Endpoint(0, "", "both", "vllm", "m"), Endpoint(1, "", "prefill", "vllm", "m")]
+    write_endpoints(str(file), endpoints, [("10.0.0.1", 1), ("10.0.0.2", 2)])
     assert discovery.read(f"file:{file}") == ["http://10.0.0.1:1", "prefill=http://10.0.0.2:2"]
 
 

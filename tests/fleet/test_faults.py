@@ -14,20 +14,20 @@ from rollyard.fleet.stalls import Timeouts
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
 
 
-@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
-def test_a_replica_that_dies_mid_request_costs_no_token(fake, dialect):
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_a_replica_that_dies_mid_request_costs_no_token(fake, kind):
     async def die(call):
         if len(call.sent) == 20:
-            await doomed.die()
+            await dying.die()
 
-    doomed, other = fake(dialect, before=die, step_s=0.002), fake(dialect)
-    with Yard([doomed.url, other.url]) as yard:
+    dying, other = fake(kind, before=die, step_s=0.002), fake(kind)
+    with Yard([dying.url, other.url]) as yard:
         batch = yard.generate(rows(8), n=4, sampling=LONG)
     assert_whole(batch, 32)
-    moved = [sample.segments[0] for sample in batch if len(sample.segments[0].events) > 1]
-    begun = [tuple(call.sent[:-1]) for call in doomed.calls]
-    assert len(moved) == len(begun) == 16
-    assert all(any(tuple(segment.response_ids[: len(sent)]) == sent for segment in moved) for sent in begun)
+    migrated = [sample.segments[0] for sample in batch if len(sample.segments[0].events) > 1]
+    begun = [tuple(call.sent[:-1]) for call in dying.calls]
+    assert len(migrated) == len(begun) == 16
+    assert all(any(tuple(segment.response_ids[: len(sent)]) == sent for segment in migrated) for sent in begun)
 
 
 def test_an_aborted_sample_goes_on_with_what_is_left_of_its_budget_and_fresh_noise(fake):
@@ -85,18 +85,18 @@ def test_a_stalled_replica_gives_its_samples_up_and_returns_when_it_works(fake, 
     assert len(stuck.calls) > 4
 
 
-@pytest.mark.parametrize("sign", ["counters", "paused", "probe"])
-def test_a_silent_replica_that_shows_life_has_not_stalled(fake, sign):
+@pytest.mark.parametrize("evidence", ["counters", "paused", "probe"])
+def test_a_silent_replica_that_shows_life_has_not_stalled(fake, evidence):
     async def wait(call):
         for _ in range(60 * (len(call.sent) == 5)):
-            replica.generated += sign == "counters"
-            replica.paused = sign == "paused"
+            replica.generated += evidence == "counters"
+            replica.paused = evidence == "paused"
             await asyncio.sleep(0.05)
         replica.paused = False
 
-    replica = fake(before=wait, metrics=sign != "probe")
+    replica = fake(before=wait, metrics=evidence != "probe")
     with Yard([replica.url], stall_s=0.2) as yard:
-        yard._yard._runtime.fleet.pool.replicas[0].pulse._timeouts = Timeouts(least_s=0.2, steps=0, repeats=0)
+        yard._yard._runtime.fleet.pool.replicas[0].requests.stalls._timeouts = Timeouts(least_s=0.2, steps=0, repeats=0)
         assert_whole(yard.generate(rows(1), sampling=LONG), 1)
     assert len(replica.calls) == 1
 
@@ -183,8 +183,8 @@ def test_a_stop_string_that_spans_two_requests_still_stops(fake, model, tokenize
 def test_what_crosses_to_the_fleet_and_back_is_plain_data(fake, monkeypatch):
     generate = Fleet.generate
 
-    async def across(self, order):
-        return pickle.loads(pickle.dumps(await generate(self, pickle.loads(pickle.dumps(order)))))
+    async def across(self, request):
+        return pickle.loads(pickle.dumps(await generate(self, pickle.loads(pickle.dumps(request)))))
 
     async def agent(episode):
         await episode.generate(max_tokens=16)

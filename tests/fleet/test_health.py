@@ -3,19 +3,41 @@
 import asyncio
 import collections
 import itertools
+import time
 
 import pytest
+from virtual_time import in_virtual_time
 
 from fake import assert_whole, rows
 from rollyard import AsyncYard, Sampling
-from rollyard.engines import Output
-from rollyard.fleet.health import Health, Sign, after, paces
-from rollyard.fleet.replica import InflightRequest, Replica
-from rollyard.fleet.stalls import StallDetector, Timeouts
-from rollyard.schedule.costs import CostModel
+from rollyard.engines import Engine, Info
+from rollyard.fleet import Fleet, TurnRequest
+from rollyard.fleet.config import FleetConfig
+from rollyard.fleet.health import Health, HealthEvent, next_health, speed_events
+from rollyard.fleet.inflight import InflightRequest
+from rollyard.fleet.replica import Replica
+from rollyard.fleet.stalls import Timeouts
+from rollyard.schedule.choice import choose
+from rollyard.types import as_tokens
 from trainable import until, versions_of
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
+
+
+class SteadyEngine(Engine):
+    """An engine that answers with 64 tokens, and takes the same time for each."""
+
+    async def start(self):
+        return Info(kind="steady")
+
+    async def generate(self, request, out):
+        for _ in range(64):
+            await asyncio.sleep(0.01)
+            out.add([5], [0.0])
+        out.finish = "stop"
+
+    async def abort(self, request_id):
+        pass
 
 
 def states(yard, replica):
@@ -23,25 +45,26 @@ def states(yard, replica):
     return [entry["state"] for entry in entries if entry["replica"] == replica.url and "state" in entry]
 
 
-def test_only_a_replica_that_has_passed_begins_to_serve_and_none_comes_back_once_dismissed():
-    for health, sign in itertools.product(Health, Sign):
-        new = after(health, sign)
-        assert health.takes_work or not new.takes_work or sign is Sign.PASSED
+def test_only_a_replica_that_has_passed_begins_to_serve_and_none_comes_back_once_removed():
+    for health, event in itertools.product(Health, HealthEvent):
+        new = next_health(health, event)
+        assert health.takes_work or not new.takes_work or event is HealthEvent.PASSED_CHECKS
         assert health not in (Health.DRAINING, Health.LEFT) or new in (health, Health.LEFT)
-    assert {after(health, sign) for health in Health for sign in Sign} == set(Health)
-    assert after(Health.HUNG, Sign.ERRS) is Health.HUNG, "only a token or a new process ends a hang"
+    assert {next_health(health, event) for health in Health for event in HealthEvent} == set(Health)
+    assert next_health(Health.HUNG, HealthEvent.FAILED) is Health.HUNG, "only a token or a new process ends a hang"
 
 
-def test_tokens_that_an_abort_brings_out_are_no_sign_of_life():
-    replica = Replica(0, None, StallDetector(Timeouts(), 0.0))
-    replica.legs = {leg := InflightRequest("id", Output(), None, recalled=True)}
-    leg.out.add([1, 2], [0.0, 0.0])
-    assert not replica.listen(20.0) and (replica.pulse.silence_s(20.0), replica.tokens) == (20, 2)
+def test_tokens_that_an_abort_flushes_do_not_show_that_a_replica_works():
+    requests, later = Replica(0, None, Timeouts()).requests, time.monotonic() + 20
+    requests.open.add(request := InflightRequest("id", preempted=True))
+    request.out.add([1, 2], [0.0, 0.0])
+    assert not requests.poll_progress(later)
+    assert requests.stalls.silence_s(later) >= 20 and requests.tokens == 2
 
 
 def test_slow_has_two_bounds():
-    signs = paces({0: 1.0, 1: 1.0, 2: 1.0, 3: 1.8, 4: 2.1})
-    assert signs == dict.fromkeys(range(3), Sign.KEEPS_UP) | {4: Sign.LAGS} and paces({}) == {}
+    events = speed_events({0: 1.0, 1: 1.0, 2: 1.0, 3: 1.8, 4: 2.1})
+    assert events == dict.fromkeys(range(3), HealthEvent.SPED_UP) | {4: HealthEvent.SLOWED} and speed_events({}) == {}
 
 
 @pytest.mark.parametrize("scheduler", ["rollyard", "least-in-flight"])
@@ -69,28 +92,50 @@ async def test_each_fault_has_its_own_state(trainable, weights, scheduler):
 
 
 @pytest.mark.parametrize("scheduler", ["rollyard", "least-in-flight"])
-async def test_episodes_that_start_one_by_one_are_spread_and_each_stays_on_its_replica(fake, scheduler, monkeypatch):
-    # On a busy machine these replicas are unequal, and our policy would rightly even that out.
-    monkeypatch.setattr(CostModel, "fit", lambda *_: None)
-    pool, waiting, go = [fake(length=4) for _ in range(4)], [], asyncio.Event()
+def test_episodes_that_start_one_by_one_are_spread_and_each_stays_on_its_replica(scheduler):
+    """This runs in virtual time, because our policy rightly gives less to a replica that a busy machine slows down."""
+    waiting, go, (policy, _) = [], asyncio.Event(), choose(scheduler)
+    config = FleetConfig(backend=None, options={}, timeouts=Timeouts(), probe=False, llmd=None)
+    fleet = Fleet([SteadyEngine(name) for name in "abcd"], policy, config)
 
-    async def agent(episode):
-        await episode.generate()
-        waiting.append(episode)
-        await go.wait()
-        for _ in range(2):
-            episode.append_tokens([7])
-            await episode.generate()
+    async def episode(sample, prompt):
+        """Run three turns, with a pause after the first, and return the replicas that they ran on."""
+        replicas = set()
+        for turn in range(3):
+            response = as_tokens([5] * 65 * turn + [7])
+            request = TurnRequest(
+                sample=sample,
+                group=sample,
+                prompt=prompt,
+                response=response,
+                sampling=Sampling(),
+                max_tokens=1024 - len(response),
+                sample_seed=sample,
+                budget=1024 - len(response),
+                last=False,
+            )
+            replicas |= {event.replica for event in (await fleet.generate(request)).events}
+            waiting.append(sample)
+            await go.wait()
+        fleet.close_sample(sample, True)
+        return replicas
 
-    async with AsyncYard([replica.url for replica in pool], scheduler=scheduler) as yard:
-        calls = []
-        for row in rows(200, size=250):
-            calls.append(asyncio.create_task(yard.generate([row], agent=agent)))
-            await until(lambda: len(waiting) == len(calls))
+    async def run():
+        await fleet.start()
+        episodes = []
+        for sample in range(200):
+            episodes.append(asyncio.create_task(episode(sample, as_tokens([10 + sample] * 250))))
+            await until(lambda: len(waiting) == len(episodes))
         go.set()
-        homes = [{e.replica for e in batch.samples[0].segments[0].events} for batch in await asyncio.gather(*calls)]
-    assert all(len(home) == 1 for home in homes)
-    assert all(35 <= count <= 65 for count in collections.Counter(map(min, homes)).values()) and len(homes) == 200
+        homes = await asyncio.gather(*episodes)
+        await fleet.close()
+        return homes
+
+    homes = in_virtual_time(run())
+    assert scheduler != "rollyard" or policy.ledger.model.timings, "the policy has fitted its costs"
+    assert len(homes) == 200 and all(len(home) == 1 for home in homes)
+    counts = collections.Counter(map(min, homes))
+    assert all(35 <= counts[name] <= 65 for name in "abcd")
 
 
 @pytest.mark.parametrize("scheduler", ["rollyard", "least-in-flight"])
@@ -108,7 +153,7 @@ async def test_requests_that_were_cancelled_or_failed_leave_no_load_behind(fake,
         for replica in pool:
             await yard.add_engine(replica.url)
         await until(lambda: all(replica.up for replica in fleet.pool.replicas))
-        assert not any(replica.legs for replica in fleet.pool.replicas)
+        assert not any(replica.requests.open for replica in fleet.pool.replicas)
         if scheduler == "rollyard":
             assert not any(state.requests or state.claims for state in fleet.policy.ledger.replicas)
         else:

@@ -7,7 +7,7 @@ from rollyard import AsyncYard, Sampling, SetupError, Yard
 from splitting import long_rows, split_calls, wait_idle
 from trainable import versions_of
 
-both = pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+both = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 
 
 def check(batch, count):
@@ -17,9 +17,7 @@ def check(batch, count):
         assert 299 not in sample.segments[0].response_ids, "the prefill's own token is dropped"
 
 
-@pytest.mark.parametrize(
-    "settings", [{"dialect": "vllm"}, {"dialect": "vllm", "token_route": False}, {"dialect": "sglang"}]
-)
+@pytest.mark.parametrize("settings", [{"kind": "vllm"}, {"kind": "vllm", "token_route": False}, {"kind": "sglang"}])
 @pytest.mark.parametrize("scheduler", ["rollyard", "round-robin"])
 def test_long_prompts_are_computed_on_one_replica_and_continued_on_another(exchange, settings, scheduler):
     pool = [exchange.replica(role=role, **settings) for role in ("prefill", "decode", "prefill", "decode")]
@@ -62,11 +60,11 @@ async def hang(call):
 
 
 @both
-@pytest.mark.parametrize("leg", ["prefill", "decode"])
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
 @pytest.mark.parametrize("fault", ["error", "death", "hang"])
-def test_when_either_leg_fails_the_sample_goes_on_elsewhere(exchange, dialect, leg, fault):
-    pool = {role: [exchange.replica(dialect, role) for _ in range(2)] for role in ("prefill", "decode")}
-    bad = pool[leg][0]
+def test_when_either_stage_fails_the_sample_goes_on_elsewhere(exchange, kind, stage, fault):
+    pool = {role: [exchange.replica(kind, role) for _ in range(2)] for role in ("prefill", "decode")}
+    bad = pool[stage][0]
 
     async def die(call):
         await bad.die()
@@ -80,8 +78,8 @@ def test_when_either_leg_fails_the_sample_goes_on_elsewhere(exchange, dialect, l
 
 
 @both
-def test_a_decode_replica_that_dies_in_mid_answer_costs_no_token(exchange, dialect):
-    pool = [exchange.replica(dialect, role) for role in ("prefill", "decode", "decode")]
+def test_a_decode_replica_that_dies_in_mid_answer_costs_no_token(exchange, kind):
+    pool = [exchange.replica(kind, role) for role in ("prefill", "decode", "decode")]
 
     async def die(call):
         if len(call.sent) == 5:
@@ -94,33 +92,33 @@ def test_a_decode_replica_that_dies_in_mid_answer_costs_no_token(exchange, diale
 
 
 def test_without_a_prefill_replica_vllm_goes_on_and_sglang_stops_with_the_reason(exchange):
-    for dialect in ("vllm", "sglang"):
-        prefill, decode = (exchange.replica(dialect, role) for role in ("prefill", "decode"))
+    for kind in ("vllm", "sglang"):
+        prefill, decode = (exchange.replica(kind, role) for role in ("prefill", "decode"))
         with Yard([prefill.name, decode.name], pool_wait_s=0.5) as yard:
             prefill.kill()
             batch = yard.generate(long_rows(3))
-        if dialect == "vllm":
+        if kind == "vllm":
             check(batch, 3)
         else:
             assert all(f"{prefill.url} cannot be reached" in sample.error for sample in batch)
 
 
 def test_a_pool_of_one_role_is_refused(exchange):
-    for dialect, role, message in [("vllm", "prefill", "no replica that decodes"), ("sglang", "decode", "no prefill")]:
+    for kind, role, message in [("vllm", "prefill", "no replica that decodes"), ("sglang", "decode", "no prefill")]:
         with pytest.raises(SetupError, match=message):
-            Yard([exchange.replica(dialect, role).name])
+            Yard([exchange.replica(kind, role).name])
 
 
 @both
 @pytest.mark.parametrize("mode", ["keep", "recompute"])
-async def test_no_kv_crosses_an_update(exchange, weights, dialect, mode):
-    prefill = exchange.replica(dialect, "prefill", load_s=0.1)
-    decode = exchange.replica(dialect, "decode", length=60)
+async def test_no_kv_crosses_an_update(exchange, weights, kind, mode):
+    prefill = exchange.replica(kind, "prefill", load_s=0.1)
+    decode = exchange.replica(kind, "decode", length=60)
 
-    async def dawdle(call):
+    async def delay(call):
         await asyncio.sleep(0.01 * (call.context[0] - 10))
 
-    prefill.fault = dawdle
+    prefill.fault = delay
     async with AsyncYard([prefill.name, decode.name]) as yard:
         running = asyncio.create_task(yard.generate(long_rows(16), n=2, sampling=Sampling(max_tokens=60)))
         for version in (1, 2, 3):

@@ -224,7 +224,7 @@ async def test_after_an_interrupted_update_without_a_folder_the_next_one_succeed
     assert not any(replica.frozen for replica in replicas)
     turns = asyncio.create_task(served(new))
     assert len((await new.updates.survey()).targets) == 2
-    await until(lambda: any(replica.reviving.locked() for replica in new.pool.replicas))
+    await until(lambda: any(replica.readmitting.locked() for replica in new.pool.replicas))
     update = new.updates.load(3, "keep", str(weights(3))) if transport == "folder" else send_tensors(new, 3)
     assert not (await update).missed
     assert {version for _, version in await turns} == {3} and await served(new) == all_at(replicas, 3)

@@ -13,7 +13,7 @@ from scripted import Scripted
 from trainable import versions_of, wait_until
 
 LONG, SHORT = Sampling(max_tokens=150, ignore_eos=True), Sampling(max_tokens=3, ignore_eos=True)
-both = pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+both = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 
 
 @pytest.fixture
@@ -22,11 +22,11 @@ def begin():
     with ThreadPoolExecutor() as threads:
 
         def start(yard, replicas, count=16, **settings):
-            def under_way():
+            def generating():
                 return sum(len(call.sent) > 8 for replica in replicas for call in list(replica.running.values()))
 
             future = threads.submit(yard.generate, rows(count), sampling=LONG, **settings)
-            wait_until(lambda: under_way() == count)
+            wait_until(lambda: generating() == count)
             return future
 
         yield start
@@ -46,10 +46,8 @@ def refuse(status=500):
 @both
 @pytest.mark.parametrize("interval", [1, 7])
 @pytest.mark.parametrize("mode", ["keep", "recompute", "drain"])
-def test_running_samples_keep_their_tokens_and_each_names_its_weights(
-    trainable, weights, begin, dialect, mode, interval
-):
-    replicas = [trainable(dialect, interval=interval, step_s=0.005) for _ in range(2)]
+def test_running_samples_keep_their_tokens_and_each_names_its_weights(trainable, weights, begin, kind, mode, interval):
+    replicas = [trainable(kind, interval=interval, step_s=0.005) for _ in range(2)]
     with Yard([replica.url for replica in replicas]) as yard:
         running = begin(yard, replicas)
         update = yard.update_weights(weights(1), mode=mode)
@@ -88,10 +86,8 @@ def test_replicas_update_side_by_side_and_each_goes_on_when_it_is_done(trainable
 
 @both
 @pytest.mark.parametrize("interval", [1, 7])
-def test_versions_are_exact_when_the_connection_drops_before_the_last_event(
-    trainable, weights, begin, dialect, interval
-):
-    replica = trainable(dialect, interval=interval, step_s=0.005)
+def test_versions_are_exact_when_the_connection_drops_before_the_last_event(trainable, weights, begin, kind, interval):
+    replica = trainable(kind, interval=interval, step_s=0.005)
     with Yard([replica.url]) as yard:
         running = begin(yard, [replica], 4)
         yard.update_weights(weights(1))
@@ -133,8 +129,8 @@ def test_a_drain_lets_whole_episodes_finish_and_starts_none(trainable, weights, 
 
 @both
 @pytest.mark.parametrize("busy", [False, True])
-def test_a_replica_that_restarts_serves_nothing_until_it_has_the_weights(trainable, weights, begin, dialect, busy):
-    replicas = [trainable(dialect), trainable(dialect)]
+def test_a_replica_that_restarts_serves_nothing_until_it_has_the_weights(trainable, weights, begin, kind, busy):
+    replicas = [trainable(kind), trainable(kind)]
     with Yard([replica.url for replica in replicas]) as yard:
         yard.update_weights(weights(7), version=7)
         running = begin(yard, replicas, 8) if busy else None
@@ -190,9 +186,9 @@ def test_without_the_folder_it_waits_for_the_next_update(trainable, weights, cap
 
 @both
 @pytest.mark.parametrize("fault", ["error", "hang"])
-def test_a_replica_that_fails_an_update_leaves_the_pool(trainable, weights, begin, dialect, fault):
-    bad, good = replicas = [trainable(dialect), trainable(dialect)]
-    route = {"vllm": "collective_rpc", "sglang": "update_weights_from_disk"}[dialect]
+def test_a_replica_that_fails_an_update_leaves_the_pool(trainable, weights, begin, kind, fault):
+    bad, good = replicas = [trainable(kind), trainable(kind)]
+    route = {"vllm": "collective_rpc", "sglang": "update_weights_from_disk"}[kind]
     bad.on[route] = refuse() if fault == "error" else lambda: asyncio.sleep(3, 500)
     with Yard([bad.url, good.url], stall_s=0.5) as yard:
         running = begin(yard, replicas, 8)
@@ -206,8 +202,8 @@ def test_a_replica_that_fails_an_update_leaves_the_pool(trainable, weights, begi
 
 @both
 @pytest.mark.parametrize("earlier", [0, 1])
-def test_if_all_fail_they_get_the_earlier_weights_back(trainable, weights, begin, dialect, earlier):
-    replicas = [trainable(dialect), trainable(dialect)]
+def test_if_all_fail_they_get_the_earlier_weights_back(trainable, weights, begin, kind, earlier):
+    replicas = [trainable(kind), trainable(kind)]
     with Yard([replica.url for replica in replicas]) as yard:
         if earlier:
             yard.update_weights(weights(1))
@@ -251,8 +247,8 @@ def test_a_new_run_on_updated_engines_shares_no_cache_with_the_last(trainable, w
 
 
 @both
-def test_samples_sleep_through_and_an_update_may_come_meanwhile(trainable, weights, begin, dialect):
-    replica = trainable(dialect)
+def test_samples_sleep_through_and_an_update_may_come_meanwhile(trainable, weights, begin, kind):
+    replica = trainable(kind)
     with Yard([replica.url], stall_s=0.2, pool_wait_s=0.2) as yard:
         running = begin(yard, [replica], 4)
         yard.sleep()
@@ -268,8 +264,8 @@ def test_samples_sleep_through_and_an_update_may_come_meanwhile(trainable, weigh
 
 @both
 @pytest.mark.parametrize("wake_first", [False, True])
-def test_after_a_deep_sleep_nothing_is_served_before_an_update(trainable, weights, dialect, wake_first):
-    with Yard([trainable(dialect).url]) as yard:
+def test_after_a_deep_sleep_nothing_is_served_before_an_update(trainable, weights, kind, wake_first):
+    with Yard([trainable(kind).url]) as yard:
         yard.sleep(discard=True)
         if wake_first:
             yard.wake()

@@ -8,9 +8,10 @@ import pytest
 
 from fake import logprob, rows
 from rollyard import InputError, RollyardError, Sampling, Yard
-from rollyard.integrations.verl.balancer import Balancer
-from rollyard.integrations.verl.news import Settings
-from rollyard.integrations.verl.scheduler import Scheduler
+from rollyard.integrations.verl.balancer import BalancerProxy
+from rollyard.integrations.verl.messages import VerlSettings
+from rollyard.integrations.verl.scheduler import SchedulerActor
+from trainable import until
 
 
 class Server:
@@ -42,13 +43,20 @@ class VerlsBalancer:
 async def start(fake, handle):
     made = []
 
-    async def make(count, scheduler="rollyard", relayed=None, **settings):
+    async def make(count, scheduler="rollyard", relay_defaults=None, **settings):
         replicas, servers = [fake(**settings) for _ in range(count)], [Server() for _ in range(count)]
         theirs = VerlsBalancer({r.url[7:]: handle(server) for r, server in zip(replicas, servers, strict=True)})
-        facts = Settings(scheduler, "vllm", "org/tiny", 10_000, 2000, relayed)
-        made.append(ours := Scheduler(handle(theirs), facts))
+        verl_settings = VerlSettings(
+            scheduler=scheduler,
+            kind="vllm",
+            model="org/tiny",
+            prompt_length=10_000,
+            response_length=2000,
+            relay_defaults=relay_defaults,
+        )
+        made.append(ours := SchedulerActor(handle(theirs), verl_settings))
         await ours.start()
-        workers = [Balancer(handle(ours), facts, SimpleNamespace) for _ in range(2)]
+        workers = [BalancerProxy(handle(ours), verl_settings, SimpleNamespace) for _ in range(2)]
         return SimpleNamespace(replicas=replicas, servers=servers, theirs=theirs, ours=ours, workers=workers)
 
     yield make
@@ -74,13 +82,7 @@ async def episode(worker, ids, turns=1, group="g", **more):
         worker.end_episode(complete=True)
 
 
-async def until(condition):
-    async with asyncio.timeout(10):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
-async def test_groups_that_trickle_in_from_two_workers_stay_together_through_their_turns(start):
+async def test_groups_that_arrive_one_by_one_from_two_workers_stay_together_through_their_turns(start):
     pool, running = await start(4), []
     await pool.ours.expect(16 * 8)
     for server in pool.servers:
@@ -96,9 +98,9 @@ async def test_groups_that_trickle_in_from_two_workers_stay_together_through_the
     homes = [{request["prompt_ids"][0] for request in server.requests} for server in pool.servers]
     assert all(sum(group in home for home in homes) == 1 for group in range(12)), "only the last are split, to even out"
     await until(lambda: not (pool.ours._samples or any(pool.theirs._inflight_requests.values())))
-    figures = await pool.ours.figures()
+    metrics = await pool.ours.take_metrics()
     assert (
-        figures["requests"] == 384 and figures["busiest_over_mean"] < 1.1 and pool.ours._broker.policy.review_s is None
+        metrics["requests"] == 384 and metrics["busiest_over_mean"] < 1.1 and pool.ours._broker.policy.review_s is None
     )
 
 
@@ -158,7 +160,7 @@ async def test_llm_ds_picker_chooses_or_its_fault_is_raised(start, picker):
 
 
 async def test_llm_ds_gateway_takes_text_and_the_rest_goes_direct(start, gateway):
-    pool = await start(1, gateway.setting(), relayed={"ignore_eos": False})
+    pool = await start(1, gateway.setting(), relay_defaults={"ignore_eos": False})
     output = await generate(
         pool.workers[0], [11, 12], sampling_params={"logprobs": True, "temperature": 1.0, "top_k": -1}
     )
@@ -168,7 +170,7 @@ async def test_llm_ds_gateway_takes_text_and_the_rest_goes_direct(start, gateway
     await generate(pool.workers[0], [11], sampling_params={"prompt_logprobs": 1})
     gateway.status = 503
     await generate(pool.workers[0], [11])
-    assert len(pool.servers[0].requests) == 3 and (await pool.ours.figures())["llmd_fallbacks"] == 1
+    assert len(pool.servers[0].requests) == 3 and (await pool.ours.take_metrics())["llmd_fallbacks"] == 1
 
 
 def test_a_batch_in_verls_layout(fake):

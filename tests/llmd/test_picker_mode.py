@@ -7,7 +7,7 @@ import yaml
 from fake import assert_exact, rows
 from picking import listed
 from rollyard import InputError, Sampling, SetupError, Yard
-from rollyard.llmd import link
+from rollyard.llmd import session
 from splitting import long_rows, split_calls
 from trainable import versions_of, wait_until
 
@@ -18,15 +18,15 @@ def check(batch):
         assert_exact(sample.segments[0])
 
 
-@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
-def test_requests_go_where_the_picker_says_and_it_hears_how_they_ended(fake, picker, dialect):
-    first, last = fake(dialect, context=50_000), fake(dialect, context=50_000)
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_requests_go_where_the_picker_says_and_it_hears_how_they_ended(fake, picker, kind):
+    first, last = fake(kind, context=50_000), fake(kind, context=50_000)
     with Yard([first.url, last.url.replace("127.0.0.1", "localhost")], scheduler=picker.setting()) as yard:
         check(yard.generate([*rows(3), [11] * 40_000], n=4))
     assert (len(first.calls), len(last.calls)) == (0, 16) and not picker.in_flight
     assert sorted(body["token_ids"] for body in picker.asked) == sorted(call.context for call in last.calls)
     assert [(status, usage["completion_tokens"]) for status, usage in picker.reports] == [(200, 12)] * 16
-    labels = {"model": "org/tiny", "llm-d.ai/engine-type": dialect}
+    labels = {"model": "org/tiny", "llm-d.ai/engine-type": kind}
     entry = {"name": "replica-1", "address": "127.0.0.1", "port": str(last.port), "labels": labels}
     assert yaml.safe_load(picker.endpoints.read_text())["endpoints"][1] == entry
 
@@ -56,7 +56,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_picker_that_fails_is_logged_once_and_asked_again_later(fake, picker, fault, caplog, monkeypatch):
-    monkeypatch.setattr(link, "REST_S", 0.3)
+    monkeypatch.setattr(session, "BACKOFF_S", 0.3)
     caplog.set_level(logging.INFO, "rollyard")
     with Yard([fake().url, fake().url], scheduler=picker.setting("timeout_s=0.5")) as yard:
         picker.close() if fault == "down" else setattr(picker, "answer", fault)
@@ -86,14 +86,14 @@ def test_a_run_that_lost_its_picker_resumes(cli, fake, picker, tmp_path):
     assert len(picker.reports) == 3
 
 
-@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
-def test_the_pickers_prefill_replica_is_used(exchange, picker, dialect):
-    pool = [exchange.replica(dialect, role) for role in ("prefill", "prefill", "decode")]
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_the_pickers_prefill_replica_is_used(exchange, picker, kind):
+    pool = [exchange.replica(kind, role) for role in ("prefill", "prefill", "decode")]
     with Yard([replica.name for replica in pool], scheduler=picker.setting()) as yard:
         check(yard.generate(long_rows(3, 20)))
         assert [len(split_calls(replica)) for replica in pool] == [0, 3, 3]
         check(yard.generate(rows(2)))
-        assert len(split_calls(pool[2])) == (3 if dialect == "vllm" else 5), "SGLang's decoders compute no prompt"
+        assert len(split_calls(pool[2])) == (3 if kind == "vllm" else 5), "SGLang's decoders compute no prompt"
         pool[1].kill()
         check(yard.generate(long_rows(3, 30)))
 

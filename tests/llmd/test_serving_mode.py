@@ -8,14 +8,14 @@ from rollyard import AsyncYard, Sampling, Yard
 from splitting import long_rows
 from trainable import versions_of
 
-both = pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+both = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 LONG = Sampling(max_tokens=150)
 
 
 @both
 @pytest.mark.parametrize("mode", ["keep", "recompute", "drain"])
-async def test_requests_go_to_the_gateway_and_weights_to_each_replica(trainable, gateway, weights, dialect, mode):
-    pool = [trainable(dialect, length=150, step_s=0.005, load_s=load_s) for load_s in (0.01, 0.1)]
+async def test_requests_go_to_the_gateway_and_weights_to_each_replica(trainable, gateway, weights, kind, mode):
+    pool = [trainable(kind, length=150, step_s=0.005, load_s=load_s) for load_s in (0.01, 0.1)]
     async with AsyncYard([replica.url for replica in pool], scheduler=gateway.setting()) as yard:
         running = asyncio.create_task(yard.generate(rows(4), n=4, sampling=LONG))
         for version in (1, 2):
@@ -30,8 +30,8 @@ async def test_requests_go_to_the_gateway_and_weights_to_each_replica(trainable,
 
 
 @both
-async def test_a_replica_that_restarts_behind_the_gateway_gives_no_wrong_token(trainable, gateway, weights, dialect):
-    pool = [trainable(dialect, length=150) for _ in range(2)]
+async def test_a_replica_that_restarts_behind_the_gateway_gives_no_wrong_token(trainable, gateway, weights, kind):
+    pool = [trainable(kind, length=150) for _ in range(2)]
     async with AsyncYard([replica.url for replica in pool], scheduler=gateway.setting()) as yard:
         await yard.update_weights(weights(1))
         running = asyncio.create_task(yard.generate(rows(8), sampling=LONG))
@@ -49,8 +49,8 @@ def test_a_replica_that_hangs_behind_the_gateway_holds_no_sample_for_ever(traina
 
 
 @pytest.mark.parametrize("status", [500, 503])
-def test_a_gateway_that_fails_is_gone_round_unless_that_is_forbidden(trainable, gateway, caplog, status, monkeypatch):
-    monkeypatch.setattr("rollyard.fleet.fleet.ATTEMPTS", 3)
+def test_a_gateway_that_fails_is_bypassed_unless_that_is_forbidden(trainable, gateway, caplog, status, monkeypatch):
+    monkeypatch.setattr("rollyard.fleet.fleet.MAX_ATTEMPTS", 3)
     replica, gateway.status = trainable(), status
     with Yard([replica.url], scheduler=gateway.setting("timeout_s=1&fallback=error")) as yard:
         errors = [sample.error for sample in yard.generate(rows(3))]

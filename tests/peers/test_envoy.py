@@ -117,9 +117,9 @@ def test_3000_requests_at_once_complete_with_the_cache_hits_of_the_direct_mode(c
     assert len(lengths) == len(batch) == 3000 and not any(sample.error for sample in batch) and through > direct - 0.05
 
 
-@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
-def test_our_serving_mode_streams_through_it_and_outlives_the_picker(cli, tmp_path, fake, dialect, caplog):
-    urls = [fake(dialect, length=60, context=50_000).url for _ in range(2)]
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_our_serving_mode_streams_through_it_and_outlives_the_picker(cli, tmp_path, fake, kind, caplog):
+    urls = [fake(kind, length=60, context=50_000).url for _ in range(2)]
     with envoy(cli, tmp_path, urls) as (address, picker), Yard(urls, scheduler=f"llmd-serving://{address}") as yard:
         for through in (True, False):
             for sample in yard.generate([[11, 12], [13] * 40_000], n=16):

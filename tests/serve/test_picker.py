@@ -12,17 +12,16 @@ from envoy.service.ext_proc.v3 import external_processor_pb2_grpc as services
 
 from fake import assert_exact
 from rollyard import Yard
-from rollyard.fleet.broker import Broker
 from rollyard.llmd.protocol import header_map
 from rollyard.serve.picker import Picker
-from rollyard.serve.requests import Usage, read_request
+from rollyard.serve.requests import UsageReader, read_request
 
 Request = messages.ProcessingRequest
 
 
 @contextlib.asynccontextmanager
-async def asking(pool, pool_wait_s=60):
-    picker = Picker(Broker("rollyard", {}, judges=True), pool_wait_s)
+async def picker_client(pool, pool_wait_s=60):
+    picker = Picker("rollyard", {}, pool_wait_s)
     port = await picker.start([replica.url for replica in pool], "127.0.0.1", 0)
 
     async def ask(body):
@@ -60,7 +59,7 @@ async def answer(call):
 @pytest.mark.parametrize("form", [lambda ids: {"token_ids": ids}, lambda ids: {"messages": [{"content": str(ids)}]}])
 async def test_siblings_that_come_one_by_one_stay_together_and_next_turns_follow(fake, form):
     pool = [fake(cache='block_size="16",num_gpu_blocks="90000"') for _ in range(4)]
-    async with asking(pool) as ask:
+    async with picker_client(pool) as ask:
         prompts = [[group] * 20_000 for group in range(8)]
         placed = [[await ask(form(prompt) | {"max_tokens": 500}) for _ in range(4)] for prompt in prompts]
         homes = [{port for _, port in group} for group in placed]
@@ -72,7 +71,7 @@ async def test_siblings_that_come_one_by_one_stay_together_and_next_turns_follow
 
 @pytest.mark.parametrize("ending", ["answer", "hang-up"])
 async def test_a_request_waits_until_its_context_fits(fake, ending):
-    async with asking([replica := fake(cache='block_size="16",num_gpu_blocks="100"')]) as ask:
+    async with picker_client([replica := fake(cache='block_size="16",num_gpu_blocks="100"')]) as ask:
         first, _ = await ask({"input_ids": [1] * 1000})
         second = asyncio.create_task(ask({"prompt": [2] * 1000}))
         assert (await ask(None))[1] == (await ask({"request_ids": []}))[1] == replica.port
@@ -85,7 +84,7 @@ async def test_a_replica_that_is_down_gets_nothing_and_an_empty_pool_is_a_503(fa
     pool = [fake(), fake()]
     for replica in pool:
         replica.kill()
-    async with asking(pool, pool_wait_s=0.1) as ask:
+    async with picker_client(pool, pool_wait_s=0.1) as ask:
         assert (await ask({"prompt": "Hello"}))[1] == 503
         pool[1].start()
         while (await ask({"prompt": "Hello"}))[1] == 503:
@@ -95,12 +94,14 @@ async def test_a_replica_that_is_down_gets_nothing_and_an_empty_pool_is_a_503(fa
 
 async def test_a_replica_that_has_restarted_with_its_first_weights_gets_nothing(fake):
     pool = [fake(weights="3"), fake(weights="3")]
-    async with asking(pool) as ask:
+    async with picker_client(pool) as ask:
         pool[0].weights = "default"
         calls = [(await ask({"prompt": [row]}))[0] for row in range(2)]
         for call in calls:
             call.cancel()
-        await asyncio.sleep(0.3)
+        async with asyncio.timeout(30):
+            while {(await ask(None))[1] for _ in pool} != {pool[1].port}:  # these go to each replica in turn
+                await asyncio.sleep(0.01)
         assert {(await ask({"prompt": [row]}))[1] for row in range(6)} == {pool[1].port}
 
 
@@ -112,7 +113,7 @@ def test_odd_bodies_and_cut_replies_are_read():
     assert read_request(b'{"text": "a", "sampling_params": {"max_new_tokens": 7}}')[1] == 7
     reply = b'data: {"completion_tokens":1}\n\ndata: {"completion_tokens": 1234, "cached_tokens":56}'
     for cut in range(len(reply)):
-        (usage := Usage()).read(reply[:cut])
+        (usage := UsageReader()).read(reply[:cut])
         usage.read(reply[cut:])
         assert usage.counts == {b"completion_tokens": 1234, b"cached_tokens": 56}
 

@@ -1,4 +1,4 @@
-"""`rollyard doctor`."""
+"""The command `rollyard doctor`, which checks the installation and each replica."""
 
 import platform
 import resource
@@ -33,7 +33,7 @@ def doctor(
 
     from rollyard.engines.registry import make_engines
     from rollyard.fleet import discovery
-    from rollyard.fleet.doctor import examine
+    from rollyard.fleet.checks import diagnose
 
     _describe_installation()
     problems = _check_tokenizer(model) if model else 0
@@ -43,8 +43,8 @@ def doctor(
     urls = [url for item in engines or () for url in (discovery.read(item) if discovery.is_source(item) else [item])]
     if engines and not urls:
         raise InputError(f"{', '.join(engines)} lists no replica")
-    pool = make_engines(urls, model, backend, options.engine_options(engine_option))
-    for diagnosis in uvloop.run(examine(pool, temperature)):
+    replicas = make_engines(urls, model, backend, options.engine_options(engine_option))
+    for diagnosis in uvloop.run(diagnose(replicas, temperature)):
         print(f"\n{diagnosis.engine.name}")
         if info := diagnosis.info:
             print(f"  {info.kind} {info.version or ''}, serving {info.models[0] if info.models else 'a model'}")
@@ -53,7 +53,8 @@ def doctor(
         for finding in diagnosis.findings:
             print(f"  {finding.level}: {finding.text}")
             problems += finding.level == "error"
-    print(f"\n{problems} problem{'s' * (problems > 1)} would stop a run." if problems else "\nA run can go ahead.")
+    noun = "problem" if problems == 1 else "problems"
+    print(f"\n{problems} {noun} would stop a run." if problems else "\nA run can go ahead.")
     raise typer.Exit(1 if problems else 0)
 
 

@@ -132,17 +132,16 @@ def _pick(
     import uvloop
 
     from rollyard.engines.registry import make_engines
-    from rollyard.fleet.broker import Broker
     from rollyard.serve.picker import Picker
 
     async def main() -> None:
         settings, stop = options.engine_options(engine_option), asyncio.Event()
         make_engines(engines, None, None, settings)  # for its complaints
-        server = Picker(broker := Broker(scheduler, settings, judges=True), pool_wait)
+        server = Picker(scheduler, settings, pool_wait)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         try:
-            bound, up = await server.start(engines, host, port), sum(seat.up for seat in broker.seats)
+            bound, up = await server.start(engines, host, port), len(server.broker.serving)
             print(f"picking on {host}:{bound} among {len(engines)} replicas, of which {up} are up", flush=True)
             await stop.wait()
         finally:

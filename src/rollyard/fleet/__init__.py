@@ -1,4 +1,4 @@
-"""Replicas, their health, and carrying out the schedule's decisions."""
+"""The fleet runs turns on a pool of replicas: it watches their health, retries requests and updates their weights."""
 
 from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.turns import TurnRequest

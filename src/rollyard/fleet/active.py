@@ -1,4 +1,4 @@
-"""The samples that have begun: which cache each goes on with, and waiting for them all to end."""
+"""Tracks the samples that have begun: the cache salt of each, and the wait for them all to end before an update."""
 
 import asyncio
 
@@ -6,9 +6,9 @@ import asyncio
 class ActiveSamples:
     def __init__(self) -> None:
         self._salts: dict[int, str | None] = {}
-        self._stale: set[int] = set()  # begun, but their cache has been flushed since
-        self._no_drain = asyncio.Event()
-        self._no_drain.set()
+        self._flushed: set[int] = set()  # samples whose cache has been flushed since their last request
+        self._not_draining = asyncio.Event()
+        self._not_draining.set()
 
     def __len__(self) -> int:
         return len(self._salts)
@@ -17,29 +17,30 @@ class ActiveSamples:
         return sample in self._salts
 
     def salt(self, sample: int, current: str | None) -> str | None:
-        """For a request that starts now. A sample keeps the salt that it began with, while that cache lasts."""
-        if sample in self._stale:
-            self._stale.remove(sample)
+        """Return the salt for a new request. A sample keeps its first salt for as long as that cache lasts."""
+        if sample in self._flushed:
+            self._flushed.remove(sample)
             self._salts[sample] = current
         return self._salts.setdefault(sample, current)
 
     def remove(self, sample: int) -> None:
         self._salts.pop(sample, None)
-        self._stale.discard(sample)
+        self._flushed.discard(sample)
 
-    def forget_caches(self) -> None:
-        self._stale = set(self._salts)
+    def mark_caches_flushed(self) -> None:
+        self._flushed = set(self._salts)
 
     def must_wait(self, sample: int) -> bool:
-        return not self._no_drain.is_set() and sample not in self._salts
+        return not self._not_draining.is_set() and sample not in self._salts
 
-    async def drained(self) -> None:
-        await self._no_drain.wait()
+    async def wait_for_drain(self) -> None:
+        await self._not_draining.wait()
 
     async def drain(self) -> None:
-        self._no_drain.clear()
+        """Hold back new samples until `end_drain`, and wait for the active ones to end."""
+        self._not_draining.clear()
         while self._salts:
             await asyncio.sleep(0.005)
 
     def end_drain(self) -> None:
-        self._no_drain.set()
+        self._not_draining.set()

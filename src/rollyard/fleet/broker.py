@@ -1,188 +1,155 @@
-"""Places requests that somebody else sends, such as verl's workers or Envoy. They can be neither watched nor moved."""
+"""The broker places requests that somebody else sends, such as verl's workers or Envoy. It cannot see or move them."""
 
-import asyncio
 import contextlib
-import logging
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollyard.engines.base import Engine, Info
-from rollyard.engines.registry import make_engines
-from rollyard.errors import RollyardError, Stopped
+from rollyard.engines.base import Info
+from rollyard.errors import Stopped
+from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.dispatcher import Dispatcher
-from rollyard.fleet.monitor import LOAD_S
-from rollyard.fleet.versions import FIRST_LABELS
-from rollyard.llmd.endpoints import Member
-from rollyard.llmd.link import Link
+from rollyard.fleet.llmd_router import endpoints_of
+from rollyard.fleet.monitor import HealthMonitor
+from rollyard.fleet.pool import Pool
+from rollyard.fleet.replica import Replica
+from rollyard.fleet.stalls import Timeouts
+from rollyard.llmd.session import LlmdSession
 from rollyard.schedule import Policy, Ticket
 from rollyard.schedule.choice import choose
 from rollyard.types import Tokens
 
-log = logging.getLogger("rollyard")
-
-
-@dataclass(slots=True, eq=False)
-class Seat:
-    """One replica."""
-
-    index: int
-    engine: Engine
-    info: Info | None = None
-    up: bool = False
-    kv_tokens: int | None = None  # if it does not say so itself
-    doubted: asyncio.Event = field(default_factory=asyncio.Event)
-
 
 @dataclass(slots=True)
-class Place:
-    """The holder fills in what it learns of the request."""
+class Placement:
+    """The replica for one request. Its sender fills in the other fields as it learns them."""
 
-    seat: Seat
+    seat: Replica
     tokens: int = 0
     cached_tokens: int | None = None
     good: bool = False
 
 
 @dataclass(slots=True)
-class _Tally:
-    waits_s: list[float] = field(default_factory=lambda: [0.0, 0.0])  # their sum, and the longest
+class _BrokerTotals:
     requests: int = 0
-    asked: int = 0
-    cached: int = 0
-    tokens: Counter[int] = field(default_factory=Counter)
+    wait_s: float = 0.0
+    max_wait_s: float = 0.0
+    prompt_tokens: int = 0  # only of requests that reported their cached tokens
+    cached_tokens: int = 0
+    tokens: Counter[Replica] = field(default_factory=Counter)
 
 
 class Broker:
-    """With `judges`, a replica is up while it answers and has not lost its weights. Otherwise `set_up` says so."""
+    """Schedules over a pool of its own, and must be made in a running event loop.
 
-    def __init__(self, scheduler: str | Policy, options: Mapping[str, Any], judges: bool) -> None:
+    With `judges`, the health monitor decides which replicas are up. Otherwise the caller marks them in `pool`.
+    `info` describes the replicas to llm-d, in place of what they say themselves.
+    """
+
+    def __init__(
+        self,
+        scheduler: str | Policy,
+        options: Mapping[str, Any],
+        judges: bool,
+        pool_wait_s: float = math.inf,
+        info: Info | None = None,
+    ) -> None:
         self.policy, llmd = choose(scheduler)
-        self.link = Link(llmd) if llmd else None
-        self._dispatcher, self._options, self._judges = Dispatcher(self.policy), options, judges
-        self.seats: list[Seat] = []
-        self._updated = False  # whether any replica has been seen with other weights than its first
-        self._tasks: list[asyncio.Task[None]] = []
-        self._tally, self._busy = _Tally(), Counter[int]()
+        config = FleetConfig(
+            backend=None, options=options, timeouts=Timeouts(pool_s=pool_wait_s), probe=False, llmd=llmd
+        )
+        self.pool = Pool([], config, self._on_replica_change)
+        self.link = LlmdSession(llmd, lambda: endpoints_of(self.pool, info)) if llmd else None
+        self._dispatcher = Dispatcher(self.policy)
+        self._monitor = HealthMonitor(self.pool, self.policy, self.fail_waiting, "polling" if judges else "external")
+        self._monitor.start()
+        self._default_kv_tokens: dict[Replica, int | None] = {}
+        self._totals = _BrokerTotals()
 
-    async def add(self, url: str, kv_tokens: int | None = None) -> Seat:
-        (engine,) = make_engines([url], None, None, self._options)
-        self.seats.append(seat := Seat(len(self.seats), engine, kv_tokens=kv_tokens))
-        await self._look(seat)
-        self._tasks.append(asyncio.create_task(self._tend(seat)))
-        return seat
+    @property
+    def serving(self) -> list[Replica]:
+        return [replica for replica in self.pool.replicas if replica.takes_work]
 
-    def set_up(self, seat: Seat, up: bool) -> None:
-        seat.up = up
-        if up:
-            self._dispatcher.join(seat.index, (seat.info and seat.info.kv_tokens) or seat.kv_tokens, "both")
-        else:
-            self._dispatcher.leave(seat.index)
-
-    async def announce(self, kind: str, model: str) -> None:
-        if self.link:
-            await self.link.announce([Member(s.index, s.engine.name, "both", kind, model) for s in self.seats if s.up])
+    async def add(self, url: str, default_kv_tokens: int | None = None) -> Replica:
+        replica = self.pool.add(url)
+        self._default_kv_tokens[replica] = default_kv_tokens
+        await self._monitor.poll(replica)
+        self._monitor.watch(replica)
+        if self.link and replica.up:
+            await self.link.announce()
+        return replica
 
     @contextlib.asynccontextmanager
-    async def place(self, ticket: Ticket, context: Callable[[], Tokens]) -> AsyncIterator[Place]:
-        """The request runs inside it. `close_sample` must follow a sample's last."""
-        began, link, picked = time.monotonic(), self.link, None
+    async def place(self, ticket: Ticket, context: Callable[[], Tokens]) -> AsyncIterator[Placement]:
+        """Hold a place on a replica while a request runs. `close_sample` must follow a sample's last request."""
+        began, picked = time.monotonic(), None
         ticket.watched = ticket.movable = False
-        if link and link.setting.mode == "picker" and any(seat.up for seat in self.seats):
-            picked = await link.pick(context().tolist(), ticket.budget)
-        place = None
-        if picked:
-            self._dispatcher.close(ticket.sample, False)
-        placed = None if picked else self._dispatcher.submit(ticket)
+        if self.link and self.link.setting.mode == "picker" and self.serving:
+            picked = await self.link.pick(context().tolist(), ticket.budget)
+        placement = None
         try:
-            if placed and (reason := await placed):
-                raise Stopped(reason)
-            place = Place(self.seats[picked.replica if picked else ticket.replica or 0])
-            wait_s, (total_s, longest_s) = time.monotonic() - began, self._tally.waits_s
-            self._tally.waits_s, self._tally.requests = (
-                [total_s + wait_s, max(longest_s, wait_s)],
-                self._tally.requests + 1,
-            )
-            self._busy[place.seat.index] += 1
-            yield place
-        finally:
-            if place:
-                self._count(ticket, place)
             if picked:
-                picked.pick.report(bool(place and place.good), ticket.made, place.cached_tokens if place else None)
+                self._dispatcher.close(ticket.sample, False)
+            elif reason := await self._dispatcher.submit(ticket):
+                raise Stopped(reason)
+            placement = Placement(self.pool.replicas[picked.replica if picked else ticket.replica or 0])
+            self._record_start(placement.seat, time.monotonic() - began)
+            yield placement
+        finally:
+            if placement:
+                self._record_end(ticket, placement)
+            if picked and placement:
+                picked.report(placement.good, placement.tokens, placement.cached_tokens)
             else:
-                self._dispatcher.finish(ticket, place.cached_tokens if place else None)
+                self._dispatcher.finish(ticket, placement.cached_tokens if placement else None)
 
     def close_sample(self, sample: Hashable, complete: bool) -> None:
         self._dispatcher.close(sample, complete)
 
-    def release(self, reason: str) -> None:
-        """Every request that waits gets `Stopped`."""
-        self._dispatcher.release(reason)
+    def fail_waiting(self, reason: str) -> None:
+        """Raise `Stopped` in every request that waits for a replica."""
+        self._dispatcher.fail_waiting(reason)
 
     def take_figures(self) -> dict[str, float]:
-        """Since the last call."""
-        tally, self._tally = self._tally, _Tally()
-        figures = {"requests": float(tally.requests), "replicas": float(up := sum(seat.up for seat in self.seats))}
-        if tally.requests:
-            figures |= {"wait_s/mean": tally.waits_s[0] / tally.requests, "wait_s/max": tally.waits_s[1]}
-        if tally.asked:
-            figures["cache_hit_rate"] = tally.cached / tally.asked
-        if total := tally.tokens.total():
-            figures["busiest_over_mean"] = max(tally.tokens.values()) * max(up, len(tally.tokens)) / total
+        """Return the metrics since the last call."""
+        totals, self._totals = self._totals, _BrokerTotals()
+        replicas = len(self.serving)
+        metrics = {"requests": float(totals.requests), "replicas": float(replicas)}
+        if totals.requests:
+            metrics |= {"wait_s/mean": totals.wait_s / totals.requests, "wait_s/max": totals.max_wait_s}
+        if totals.prompt_tokens:
+            metrics["cache_hit_rate"] = totals.cached_tokens / totals.prompt_tokens
+        if tokens := totals.tokens.total():
+            metrics["busiest_over_mean"] = max(totals.tokens.values()) * max(replicas, len(totals.tokens)) / tokens
         if self.link:
-            figures["llmd_fallbacks"], self.link.fallbacks = self.link.fallbacks, 0
-        return figures
+            metrics["llmd_fallbacks"] = self.link.take_fallbacks()
+        return metrics
 
     async def close(self) -> None:
-        self.release("the scheduler is closing")
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(seat.engine.close() for seat in self.seats))
+        self.fail_waiting("the scheduler is closing")
+        await self._monitor.close()
         if self.link:
             await self.link.close()
 
-    def _count(self, ticket: Ticket, place: Place) -> None:
-        tally, ticket.made = self._tally, place.tokens
-        self._busy[place.seat.index] -= 1
-        if self._judges and not place.good:
-            place.seat.doubted.set()
-        tally.tokens[place.seat.index] += place.tokens
-        if place.cached_tokens is not None:
-            tally.asked += len(ticket.prompt) + ticket.response_tokens
-            tally.cached += place.cached_tokens
+    def _on_replica_change(self, replica: Replica) -> None:
+        self._dispatcher.update_replica(replica, "both", self._default_kv_tokens[replica])
+        if self.link:
+            self.link.announce_soon()
 
-    async def _tend(self, seat: Seat) -> None:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LOAD_S if seat.up or not self._judges else LOAD_S / 4):
-                    await seat.doubted.wait()
-            seat.doubted.clear()
-            if self._judges or self._busy[seat.index]:
-                await self._look(seat)
+    def _record_start(self, replica: Replica, wait_s: float) -> None:
+        self._monitor.record_unseen_start(replica)
+        self._totals.requests += 1
+        self._totals.wait_s += wait_s
+        self._totals.max_wait_s = max(self._totals.max_wait_s, wait_s)
 
-    async def _look(self, seat: Seat) -> None:
-        fault = None
-        try:
-            if seat.info is None:
-                seat.info = await seat.engine.start()
-                if seat.up and seat.info.kv_tokens:
-                    self.set_up(seat, True)
-            self.policy.observe(seat.index, load := await seat.engine.load())
-            if self._judges and seat.engine.control:
-                updated = await seat.engine.control.label() not in FIRST_LABELS
-                self._updated |= updated
-                fault = None if updated == self._updated else "has its first weights, and the pool has had others"
-            usable = not (fault or load.paused)
-        except RollyardError as error:
-            usable, fault = False, str(error)
-            seat.info = None if self._judges else seat.info
-        if self._judges and usable != seat.up:
-            if fault:
-                log.warning("%s %s; it gets no requests until that changes", seat.engine.name, fault)
-            self.set_up(seat, usable)
-            if info := seat.info or next((other.info for other in self.seats if other.info), None):
-                await self.announce(info.kind.lower(), (info.models or [""])[-1])
+    def _record_end(self, ticket: Ticket, placement: Placement) -> None:
+        self._monitor.record_unseen_end(placement.seat, placement.good)
+        ticket.made = placement.tokens
+        self._totals.tokens[placement.seat] += placement.tokens
+        if placement.cached_tokens is not None:
+            self._totals.prompt_tokens += len(ticket.prompt) + ticket.response_tokens
+            self._totals.cached_tokens += placement.cached_tokens

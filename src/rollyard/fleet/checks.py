@@ -1,77 +1,122 @@
-"""Whether replicas can be trusted as one pool. `doctor` and the start of a run make the same checks."""
+"""Checks that replicas can serve as one pool. The start of a run, readmission and `rollyard doctor` share them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from rollyard.engines import probes
 from rollyard.engines.base import Engine, Finding, Info
+from rollyard.errors import RollyardError
 from rollyard.fleet.replica import Replica
 from rollyard.types import Sampling
 
-Fingerprint = list[tuple[int, float]]
-Started = tuple[Engine, Info]
+Fingerprint = list[tuple[int, float]]  # a token and its logprob for each greedy probe
 
 
-def _label(info: Info) -> str:
-    return info.models[0] if info.models else "a model with no name"
+@dataclass(slots=True)
+class Reference:
+    """What a replica must match to be in the pool. It is taken from the replicas that answer at the start."""
+
+    name: str
+    info: Info
+    context_tokens: int | None = None  # the least of any, so that a sample's limit does not depend on where it runs
+    fingerprint: Fingerprint | None = None
+    temperature: float | None = None  # set once a sampling has needed logprobs after temperature scaling
 
 
-def mismatch(info: Info, reference: Info, reference_name: str) -> Finding | None:
+def model_mismatch(info: Info, reference: Info, reference_name: str) -> Finding | None:
     if not probes.same_name(info, reference):
-        text = f"serves {_label(info)}, but {reference_name} serves {_label(reference)}; a pool needs one model"
+        text = f"serves {info.models[0]}, but {reference_name} serves {reference.models[0]}; a pool needs one model"
         return Finding("error", text)
     if info.weights != reference.weights and None not in (info.weights, reference.weights):
-        text = (
-            f"has the weights {info.weights!r}, but {reference_name} has {reference.weights!r}; load the same on both"
-        )
-        return Finding("error", text)
+        text = f"has the weights {info.weights!r}, but {reference_name} has {reference.weights!r}"
+        return Finding("error", f"{text}; load the same on both")
     return None
 
 
-def too_short(info: Info, context_tokens: int | None) -> Finding | None:
-    """Samples that are under way may be as long as the pool's context."""
+def context_too_short(info: Info, context_tokens: int | None) -> Finding | None:
     if info.context_tokens and context_tokens and info.context_tokens < context_tokens:
         return Finding("error", f"has a context of {info.context_tokens} tokens, and the pool's is {context_tokens}")
     return None
 
 
-async def check_models(pool: Sequence[Started], probe: bool) -> tuple[list[Finding | None], Fingerprint | None]:
-    """Return how each replica differs from the first, and the first one's answers to the probes if it got any."""
-    (first, reference), *others = pool
-    found = [None, *(mismatch(info, reference, first.name) for _, info in others)]
-    if probe and others and not any(found):
-        prints = await asyncio.gather(*(probes.fingerprint(engine) for engine, _ in pool))
-        known = [(index, answers) for index, answers in enumerate(prints) if answers]
-        for index, answers in known[1:]:
-            if not probes.same_answers(answers, known[0][1]):
-                text = f"answers greedy probes differently from {pool[known[0][0]][0].name}, so their weights differ"
-                found[index] = Finding("error", text)
-        return found, known[0][1] if known else None
-    return found, None
+async def compare_models(infos: Mapping[Engine, Info], probe: bool) -> tuple[dict[Engine, Finding], Fingerprint | None]:
+    """Return how each engine differs from the first, and the first one's fingerprint if probes were sent."""
+    first, *others = infos
+    found = {other: finding for other in others if (finding := model_mismatch(infos[other], infos[first], first.name))}
+    if found or not (probe and others):
+        return found, None
+    fingerprints = await asyncio.gather(*map(probes.fingerprint, infos))
+    known = [(engine, answers) for engine, answers in zip(infos, fingerprints, strict=True) if answers]
+    if not known:
+        return {}, None
+    first, expected = known[0]
+    finding = Finding("error", f"answers greedy probes differently from {first.name}, so their weights differ")
+    return {engine: finding for engine, answers in known[1:] if not probes.same_answers(answers, expected)}, expected
 
 
-def lacks_partner(replica: Replica, pool: Sequence[Replica]) -> Finding | None:
-    """A replica that has not answered yet may be the partner."""
-    roles = {other.role for other in pool}
-    if replica.role == "prefill" and roles == {"prefill"}:
+def missing_role(replica: Replica, replicas: Sequence[Replica]) -> Finding | None:
+    """Find a prefill or decode replica that lacks the other kind. One that has not answered yet may be that kind."""
+    roles = {other.role for other in replicas}
+    if roles == {"prefill"}:
         return Finding("error", "only computes prompts, and the pool has no replica that decodes")
-    if replica.info and replica.info.needs_prefill and "prefill" not in roles and all(other.info for other in pool):
+    if replica.needs_prefill and "prefill" not in roles and all(other.info for other in replicas):
         return Finding("error", "only decodes, and the pool has no prefill replica")
     return None
 
 
-def reshapes(sampling: Sampling) -> bool:
-    """Whether the sampled distribution is not the model's plain one."""
-    cuts = (sampling.top_p, sampling.top_k, sampling.min_p) != (1, 0, 0)
-    penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
-    return sampling.temperature != 0 and (sampling.temperature != 1 or cuts or penalties)
+def needs_processed_logprobs(sampling: Sampling) -> bool:
+    """Return whether tokens are sampled from another distribution than the model's plain one."""
+    truncates = (sampling.top_p, sampling.top_k, sampling.min_p) != (1, 0, 0)
+    penalizes = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
+    return sampling.temperature != 0 and (sampling.temperature != 1 or truncates or penalizes)
 
 
 def raw_logprobs(info: Info, temperature: float | None) -> Finding:
-    """What it means, at this temperature, that a replica reports the model's plain logprobs."""
+    """Say how much it matters, at this temperature, that a replica reports the model's plain logprobs."""
     if temperature in (0, 1):
-        return Finding(
-            "warning", f"its logprobs ignore temperature, top-p, top-k and penalties; {info.logprobs_remedy}"
-        )
+        text = f"its logprobs ignore temperature, top-p, top-k and penalties; {info.logprobs_remedy}"
+        return Finding("warning", text)
     which = f"of {temperature:g}" if temperature else "and are right only at 1"
     return Finding("error", f"its logprobs ignore the temperature {which}; {info.logprobs_remedy}")
+
+
+@dataclass(slots=True)
+class Diagnosis:
+    engine: Engine
+    info: Info | None
+    findings: list[Finding]
+
+
+async def diagnose(engines: Sequence[Engine], temperature: float | None) -> list[Diagnosis]:
+    """Run every check that needs no real work. Without a temperature, the logprobs must be right for any."""
+    try:
+        diagnoses = await asyncio.gather(*(_diagnose_one(engine, temperature) for engine in engines))
+        if infos := {diagnosis.engine: diagnosis.info for diagnosis in diagnoses if diagnosis.info}:
+            mismatches, _ = await compare_models(infos, probe=True)
+            for engine, finding in mismatches.items():
+                diagnoses[engines.index(engine)].findings.append(finding)
+        return diagnoses
+    finally:
+        await asyncio.gather(*(engine.close() for engine in engines))
+
+
+async def _diagnose_one(engine: Engine, temperature: float | None) -> Diagnosis:
+    try:
+        info = await engine.start()
+        load = await engine.load()
+    except RollyardError as error:
+        return Diagnosis(engine, None, [Finding("error", str(error))])
+    findings = list(info.findings)
+    if load.paused:
+        findings.append(Finding("error", "is paused, and takes no requests until it is resumed"))
+        return Diagnosis(engine, info, findings)
+    out = await probes.first_token(engine)
+    follows_temperature = await probes.follows_temperature(engine) if out else None
+    if follows_temperature is None:
+        findings.append(Finding("note", "did not answer the probes clearly, so its logprobs are unchecked"))
+    elif not follows_temperature:
+        findings.append(raw_logprobs(info, temperature))
+    if out and out.cached_tokens is None:
+        findings.append(Finding("note", f"does not report cache hits; {info.cached_remedy}"))
+    return Diagnosis(engine, info, findings)

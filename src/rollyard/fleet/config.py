@@ -1,4 +1,4 @@
-"""How to make a fleet, in this process or again in another."""
+"""The settings from which a fleet is made, in this process or again in another."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ class FleetConfig:
     timeouts: Timeouts
     probe: bool
     llmd: Llmd | None
-    urls: Sequence[str | None] = ()  # of each replica; None for one that is an object
-    listed: dict[str, list[str]] = field(default_factory=dict)  # what each file or DNS name gave
+    urls: Sequence[str | None] = ()  # by replica index; None for an engine that was given as an object
+    listed: dict[str, list[str]] = field(default_factory=dict)  # the URLs that each file or DNS name last listed
 
     def engine(self, url: str) -> Engine:
         return make_engines([url], None, self.backend, self.options)[0]

@@ -1,4 +1,4 @@
-"""Lists of replicas that change: `file:PATH`, and `dns://NAME:PORT`. A role before either is that of all in it."""
+"""Reads lists of replicas from `file:PATH` and `dns://NAME:PORT`. A role in front applies to the whole list."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from rollyard.errors import InputError, SetupError
 from rollyard.process.usercode import in_thread
 
 log = logging.getLogger("rollyard")
-FILE_S, DNS_S = 0.25, 2.0
+FILE_INTERVAL_S, DNS_INTERVAL_S = 0.25, 2.0
 _ENTRY = re.compile(r"((?:prefill|decode)=)?(\S+)")
 
 
@@ -27,7 +27,7 @@ def is_source(item: object) -> bool:
 
 
 def read(source: str) -> list[str]:
-    """It blocks. It raises `InputError`, or `SetupError` for what may mend itself."""
+    """Return a list's URLs. This blocks, and raises `InputError`, or `SetupError` for a fault that may pass."""
     parts = SOURCE.fullmatch(source)
     assert parts
     role, kind, target = parts.groups("")
@@ -36,8 +36,8 @@ def read(source: str) -> list[str]:
 
 
 async def first(sources: Sequence[str], wait_s: float) -> dict[str, list[str]]:
-    """What each lists. While none lists anything, it waits, as the replicas may still be starting."""
-    end, said = time.monotonic() + wait_s, False
+    """Return what each source lists. While all are empty, wait, as the replicas may still be starting."""
+    deadline, warned = time.monotonic() + wait_s, False
     while True:
         listed, faults = dict[str, list[str]](), []
         for source in sources:
@@ -47,30 +47,30 @@ async def first(sources: Sequence[str], wait_s: float) -> dict[str, list[str]]:
             except SetupError as error:
                 listed[source] = []
                 faults.append(str(error))
-        if any(listed.values()) or time.monotonic() >= end or not sources:
+        if any(listed.values()) or time.monotonic() >= deadline or not sources:
             return listed
-        if not said:
+        if not warned:
             log.warning("%s; waiting up to %g s", "; ".join(faults), wait_s)
-        said = True
-        await asyncio.sleep(FILE_S)
+        warned = True
+        await asyncio.sleep(FILE_INTERVAL_S)
 
 
-async def changes(source: str, known: list[str]) -> AsyncIterator[list[str]]:
-    """A list counts once it has been read twice, since a file may be half written. A fault changes nothing."""
-    last: list[str] | str = known
+async def watch(source: str, known: list[str]) -> AsyncIterator[list[str]]:
+    """Yield each new list once it has been read twice, as a file may be half written. A fault changes nothing."""
+    previous: list[str] | str = known
     warned = None
     while True:
-        await asyncio.sleep(DNS_S if "dns://" in source and last == known else FILE_S)
+        await asyncio.sleep(DNS_INTERVAL_S if "dns://" in source and previous == known else FILE_INTERVAL_S)
         try:
-            now: list[str] | str = await in_thread(lambda: read(source))
+            reading: list[str] | str = await in_thread(lambda: read(source))
         except (InputError, SetupError) as error:
-            now = str(error)
-        if now == last and isinstance(now, str) and now != warned:
-            log.warning("%s; the pool stays as it is", warned := now)
-        elif now == last and isinstance(now, list) and now != known:
+            reading = str(error)
+        if reading == previous and isinstance(reading, str) and reading != warned:
+            log.warning("%s; the pool stays as it is", warned := reading)
+        elif reading == previous and isinstance(reading, list) and reading != known:
             warned = None
-            yield (known := now)
-        last = now
+            yield (known := reading)
+        previous = reading
 
 
 def _from_dns(target: str) -> list[str]:
@@ -94,23 +94,23 @@ def _from_file(path: Path) -> list[str]:
     except (OSError, UnicodeError) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
     if re.search(r"""^[\s{"']*endpoints["']?\s*:""", text, re.MULTILINE):
-        return _of_llmd(path, text)
+        return _from_llmd_file(path, text)
     lines = [(number, line.partition("#")[0].strip()) for number, line in enumerate(text.splitlines(), 1)]
-    return [_checked(line, f"{path}, line {number}") for number, line in lines if line]
+    return [_parse_line(line, f"{path}, line {number}") for number, line in lines if line]
 
 
-def _of_llmd(path: Path, text: str) -> list[str]:
+def _from_llmd_file(path: Path, text: str) -> list[str]:
     try:
         urls = []
         for entry in yaml.safe_load(text)["endpoints"] or ():
-            role = "prefill=" * ((entry.get("labels") or {}).get("llm-d.ai/role") == "prefill")
+            role = "prefill=" if (entry.get("labels") or {}).get("llm-d.ai/role") == "prefill" else ""
             urls.append(role + str(URL.build(scheme="http", host=entry["address"], port=int(entry["port"]))))
         return urls
     except (yaml.YAMLError, RecursionError, LookupError, AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not an endpoints file of llm-d's, with an address and a port for each") from error
 
 
-def _checked(line: str, where: str) -> str:
+def _parse_line(line: str, where: str) -> str:
     try:
         if not (entry := _ENTRY.fullmatch(line)) or not line.isprintable():
             raise InputError(f"{line[:80]!r} is not one URL")

@@ -1,10 +1,12 @@
-"""Gives the policy its clock and its facts, and carries out what it decides."""
+"""The dispatcher gives the pure scheduling policy its clock and its facts, and carries out what the policy decides."""
 
 import asyncio
 import time
 from collections.abc import Hashable
 
-from rollyard.fleet.replica import InflightRequest, Replica
+from rollyard.engines.base import Engine
+from rollyard.fleet.inflight import InflightRequest
+from rollyard.fleet.replica import Replica
 from rollyard.schedule import Policy, Ticket
 from rollyard.types import Role
 
@@ -13,23 +15,24 @@ class Dispatcher:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._waiting: dict[Ticket, asyncio.Future[str | None]] = {}
-        self._running: dict[Ticket, tuple[Replica, InflightRequest]] = {}
+        self._running: dict[Ticket, tuple[Engine, InflightRequest]] = {}
         self._aborts: set[asyncio.Task[None]] = set()
-        self._deciding = self._reviewing = False
+        self._decision_due = self._review_due = False
 
     @property
     def waiting(self) -> int:
         return len(self._waiting)
 
     def submit(self, ticket: Ticket) -> asyncio.Future[str | None]:
-        """Resolves once the ticket has a replica, or to the reason why it never will. `finish` must follow."""
+        """Return a future that gives None once the ticket has a replica, or why it never will. `finish` must follow."""
         future = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         self._policy.submit(time.monotonic(), ticket)
         self._decide_soon()
         return future
 
-    def watch(self, ticket: Ticket, replica: Replica, leg: InflightRequest) -> None:
-        self._running[ticket] = replica, leg
+    def track(self, ticket: Ticket, engine: Engine, request: InflightRequest) -> None:
+        """Let the policy follow this request's progress, and preempt it."""
+        self._running[ticket] = engine, request
 
     def finish(self, ticket: Ticket, cached_tokens: int | None) -> None:
         self._waiting.pop(ticket, None)
@@ -41,56 +44,53 @@ class Dispatcher:
         self._policy.close(sample, complete)
         self._decide_soon()
 
-    def release(self, reason: str) -> None:
+    def fail_waiting(self, reason: str) -> None:
         for future in self._waiting.values():
             if not future.done():
                 future.set_result(reason)
 
-    def join(self, replica: int, kv_tokens: int | None, role: Role) -> None:
-        self._policy.join(replica, kv_tokens, role)
+    def update_replica(self, replica: Replica, role: Role, default_kv_tokens: int | None = None) -> None:
+        """Tell the policy that a replica has begun or ceased to take work."""
+        if replica.takes_work:
+            self._policy.join(replica.index, (replica.info and replica.info.kv_tokens) or default_kv_tokens, role)
+        else:
+            self._policy.leave(replica.index)
         self._decide_soon()
-
-    def leave(self, replica: int) -> None:
-        self._policy.leave(replica)
-        self._decide_soon()
-
-    def paused(self, replica: Replica) -> None:
-        self._policy.paused(replica.index)
 
     def _decide_soon(self) -> None:
-        """Wait for the other samples that start in this turn of the loop, so that the policy sees them together."""
-        if self._waiting and not self._deciding:
-            self._deciding = True
+        """Wait for the other samples that start in this pass of the event loop, so the policy sees them together."""
+        if self._waiting and not self._decision_due:
+            self._decision_due = True
             asyncio.get_running_loop().call_soon(self._decide)
 
     def _decide(self) -> None:
-        self._deciding = False
+        self._decision_due = False
         try:
             for ticket in self._policy.decide(time.monotonic()):
                 if (future := self._waiting.pop(ticket, None)) and not future.done():
                     future.set_result(None)
-        except Exception as error:  # nobody else would wake them
-            self.release(f"the scheduler failed with {error!r}")
+        except Exception as error:  # nothing else would wake the waiting tickets
+            self.fail_waiting(f"the scheduler failed with {error!r}")
             raise
         self._review_later()
 
     def _review_later(self) -> None:
-        if not self._reviewing and (wait_s := self._policy.review_s) is not None:
-            self._reviewing = True
+        if not self._review_due and (wait_s := self._policy.review_s) is not None:
+            self._review_due = True
             asyncio.get_running_loop().call_later(wait_s, self._review)
 
     def _review(self) -> None:
-        self._reviewing = False
-        for replica in {replica for replica, _ in self._running.values()}:
-            replica.engine.poll()
-        for ticket, (_, leg) in self._running.items():
-            ticket.made = leg.earlier + len(leg.out.tokens)
+        self._review_due = False
+        for engine in {engine for engine, _ in self._running.values()}:
+            engine.poll()
+        for ticket, (_, request) in self._running.items():
+            ticket.made = request.earlier_tokens + len(request.out.tokens)
         try:
             for ticket in self._policy.review(time.monotonic()):
                 if ticket in self._running:
-                    replica, leg = self._running[ticket]
-                    leg.recalled = True
-                    self._aborts.add(task := asyncio.create_task(replica.engine.abort(leg.id)))
+                    engine, request = self._running[ticket]
+                    request.preempted = True
+                    self._aborts.add(task := asyncio.create_task(engine.abort(request.id)))
                     task.add_done_callback(self._aborts.discard)
         finally:
             self._decide_soon()

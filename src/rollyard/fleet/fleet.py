@@ -1,4 +1,4 @@
-"""Carries each order through to its end. A token that has arrived is never asked for again."""
+"""The fleet runs each turn to its end, through failures, preemptions and updates. No token is asked for twice."""
 
 import asyncio
 import contextlib
@@ -6,70 +6,58 @@ import itertools
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
-
-import msgspec
-import numpy as np
 
 from rollyard.engines.base import Engine, Output, Request
 from rollyard.errors import Failed, Refused, RollyardError, Stopped, Unavailable
 from rollyard.fleet.active import ActiveSamples
 from rollyard.fleet.config import FleetConfig
-from rollyard.fleet.delegation import Delegation, Route
 from rollyard.fleet.dispatcher import Dispatcher
+from rollyard.fleet.inflight import InflightRequest
+from rollyard.fleet.llmd_router import LlmdRouter
 from rollyard.fleet.membership import Membership
 from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
-from rollyard.fleet.prefill_decode import Elsewhere, Pair, PrefillDecode
-from rollyard.fleet.replica import InflightRequest, Replica
+from rollyard.fleet.prefill_decode import PrefillDecode, PrefillFailed
+from rollyard.fleet.progress import TurnProgress
+from rollyard.fleet.replica import Replica
 from rollyard.fleet.snapshot import FleetSnapshot
-from rollyard.fleet.stats import FleetStats
+from rollyard.fleet.stats import FleetStats, ReplicaStats
 from rollyard.fleet.turns import TurnRequest
 from rollyard.fleet.updates import Updates
-from rollyard.schedule import Policy, Ticket
+from rollyard.schedule import Policy
 from rollyard.schedule.planner import Planner
-from rollyard.types import Event, Sampling, TurnResult, keyed
+from rollyard.types import Sampling, TurnResult
 
-ATTEMPTS = 8  # requests in a row that may break off without a token, before their sample fails
+MAX_ATTEMPTS = 8  # a sample fails when this many requests in a row have broken off without a token
 UPDATE_GRACE_S = 30.0
 
 
-@dataclass(slots=True)
-class _Turn:
-    order: TurnRequest
-    reply: TurnResult
-    request: tuple[InflightRequest, Event] | None = None  # whose tokens are not in the reply yet
-    cached_tokens: int | None = None  # of the present ticket's first request
-    route: Route | None = None  # if llm-d has chosen it
-
-
 class Fleet:
+    """A pool of replicas, with all that runs turns on it and keeps it healthy and up to date."""
+
     def __init__(self, engines: Sequence[Engine], policy: Policy, fleet_config: FleetConfig) -> None:
-        self._dispatcher = dispatcher = Dispatcher(policy)
-        self.pool = Pool(engines, fleet_config, self._changed)
-        self.policy, self._fleet_config, self._monitor = (
-            policy,
-            fleet_config,
-            HealthMonitor(self.pool, policy, dispatcher.release),
-        )
-        self.membership = Membership(self.pool, self._monitor, fleet_config)
-        self._active, self._pairs = ActiveSamples(), PrefillDecode(self.pool, dispatcher)
-        self._delegation: Delegation | None = None
-        self.updates = Updates(self.pool, self._active, fleet_config.timeouts, dispatcher.paused)
-        self._turns: dict[int, _Turn] = {}
-        self._halted: str | None = None
-        # All ids have one length, since SGLang aborts by prefix.
-        prefix = secrets.token_hex(8)
-        self._ids = (f"{prefix}{count:012x}" for count in itertools.count())
+        self.policy = policy
+        self.pool = Pool(engines, fleet_config, self._on_replica_change)
+        self._dispatcher = Dispatcher(policy)
+        self._monitor = HealthMonitor(self.pool, policy, self._dispatcher.fail_waiting)
+        self._active = ActiveSamples()
+        self._prefill_decode = PrefillDecode(self.pool, self._dispatcher)
+        self._llmd: LlmdRouter | None = None
+        self.membership = Membership(self.pool, self._monitor)
+        self.updates = Updates(self.pool, self._active, policy, self._monitor)
+        self._turns: dict[int, TurnProgress] = {}
+        self._halt_reason: str | None = None
+        prefix = secrets.token_hex(8)  # all ids have one length, because SGLang aborts by prefix
+        self._request_ids = (f"{prefix}{count:012x}" for count in itertools.count())
 
     @property
     def tokens(self) -> int:
-        return sum(replica.tokens for replica in self.pool.outlets)
+        return sum(replica.requests.tokens for replica in self.pool.replicas_and_gateway)
 
     @property
     def context_tokens(self) -> int | None:
-        return self.pool.context_tokens
+        return self.pool.reference.context_tokens
 
     @property
     def size(self) -> int:
@@ -77,7 +65,6 @@ class Fleet:
 
     @property
     def fleet_config(self) -> FleetConfig:
-        """Of the pool as it is now."""
         return self.pool.config
 
     @property
@@ -86,7 +73,7 @@ class Fleet:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._turns or self._active or self.pool.asleep or self.pool.changing.locked())
+        return not (self._turns or self._active or self.pool.is_paused)
 
     def snapshot(self, history: bool = True) -> FleetSnapshot:
         """Return the state from which a new fleet can take over. Without `history`, it stays small."""
@@ -100,254 +87,219 @@ class Fleet:
         await (snapshot.restore(self.pool, interrupted) if snapshot else self.pool.start())
         self._monitor.start()
         self.membership.start()
-        if llmd := self._fleet_config.llmd:
-            self._delegation = Delegation(llmd, self.pool, self._fleet_config.options.get("api_key"))
-            await self._delegation.start(self._monitor)
+        if llmd := self.pool.config.llmd:
+            self._llmd = LlmdRouter(llmd, self.pool, self._monitor)
+            await self._llmd.session.announce()
 
     async def figures(self) -> FleetStats:
-        return FleetStats.of(self.pool, self._dispatcher.waiting)
+        replicas = [ReplicaStats.of(replica) for replica in self.pool.replicas_and_gateway if not replica.has_left]
+        version, waiting = self.pool.versions.version, self._dispatcher.waiting
+        return FleetStats(version=version, waiting=waiting, tokens=self.tokens, replicas=replicas)
 
     async def history(self) -> list[dict[str, Any]]:
-        """The timeline, and what the schedule has found each replica to be, which `plan` and `report` start from."""
+        """Return the timeline, and each replica's measured costs, for `rollyard plan` and `rollyard report`."""
         entries = self.pool.timeline.entries()
         for replica in self.pool.replicas:
-            if replica.release and isinstance(self.policy, Planner):
+            if replica.weights.held and isinstance(self.policy, Planner):
                 costs, kv_tokens = self.policy.hardware(replica.index)
-                facts = {"event": "costs", **costs._asdict(), "kv_tokens": kv_tokens}
-                entries.append({"time": time.time(), "replica": replica.name, **facts})
+                details = {"event": "costs", **costs._asdict(), "kv_tokens": kv_tokens}
+                entries.append({"time": time.time(), "replica": replica.name, **details})
         return entries
 
     async def check_sampling(self, sampling: Sampling) -> None:
         await self.pool.check_sampling(sampling)
 
     def reset_outage_timer(self) -> None:
-        self.pool.reset_outage_timer()
+        """Give new work the whole wait for a replica, however long the pool has been down."""
+        self._monitor.reset_outage_timer()
 
     async def flush(self) -> None:
-        """Every order so far has arrived, as it has in one process."""
+        """Do nothing. Only a `FleetClient` has calls that may not have arrived yet."""
 
     async def close(self) -> None:
         self.halt("the yard was closed")
         with contextlib.suppress(TimeoutError):  # an update that is broken off would leave the engines paused
-            await asyncio.wait_for(self.pool.changing.acquire(), UPDATE_GRACE_S)
-        if self._delegation:
-            await self._delegation.close()
+            await asyncio.wait_for(self.pool.update_lock.acquire(), UPDATE_GRACE_S)
+        if self._llmd:
+            await self._llmd.session.close()
         await self._monitor.close()
 
     def halt(self, reason: str) -> None:
-        """End every order, now and from now on, with the tokens that it has."""
-        self._halted = reason
-        self._dispatcher.release(reason)
-        for replica in self.pool.outlets:
-            replica.cut_all()
-            replica.gate.set()
+        """End every turn, now and from now on, with the tokens that it has."""
+        self._halt_reason = reason
+        self._dispatcher.fail_waiting(reason)
+        for replica in self.pool.replicas_and_gateway:
+            replica.requests.disconnect_all(as_failures=True)
+            replica.unpaused.set()
         self._active.end_drain()
 
     async def peek(self, samples: Sequence[int]) -> dict[int, TurnResult]:
-        """The open turns of these samples, as far as they have come. They go on."""
-        for replica in self.pool.outlets:
+        """Return the open turns of these samples as far as they have come, without ending them."""
+        for replica in self.pool.replicas_and_gateway:
             replica.engine.poll()
-        found = {}
-        for sample in samples:
-            if turn := self._turns.get(sample):
-                found[sample] = copy = msgspec.structs.replace(turn.reply, events=list(turn.reply.events))
-                if turn.request and turn.request[0].out.tokens:
-                    self._add_open(copy, turn.order, *turn.request)
-        return found
-
-    async def generate(self, order: TurnRequest) -> TurnResult:
-        """It raises nothing but a cancellation: the reply says how the turn ended."""
-        reply = TurnResult()
-        if order.begun is not None:
-            reply = msgspec.structs.replace(order.begun, finish="halted", events=list(order.begun.events))
-        self._turns[order.sample] = turn = _Turn(order, reply)
-        try:
-            return await self._carry(turn)
-        finally:
-            del self._turns[order.sample]
-
-    async def _carry(self, turn: _Turn) -> TurnResult:
-        order, reply = turn.order, turn.reply
-        avoid, failures, sampling = None, 0, order.sampling
-        # A new request would not count earlier tokens for these, or would route them again.
-        movable = not (
-            sampling.presence_penalty or sampling.frequency_penalty or sampling.stop or sampling.routed_experts
-        )
-        prompt = keyed(order.prompt, order.images)
-        while len(reply) < order.max_tokens:
-            while self._active.must_wait(order.sample):
-                self._dispatcher.close(order.sample, False)  # a sample that has begun may need its place
-                await self._active.drained()
-            before, queued, turn.cached_tokens = len(reply), time.time(), None
-            sizes = len(order.response) + before, order.budget - before
-            ticket = Ticket(
-                order.sample, order.group, prompt, *sizes, order.last, order.deadline, movable=movable, avoid=avoid
-            )
-            try:
-                replica, fault = await self._attempt(turn, ticket, queued)
-            except Stopped as reason:
-                reply.error = str(reason)
-                return reply
-            if fault is None and reply.finish == "halted":
-                avoid = None
-                continue
-            if fault is None:
-                return reply
-            outage = replica is self.pool.front and not replica.up  # llm-d's, which has a time limit of its own
-            if isinstance(fault, Failed) and not (self._halted or outage):
-                failures = 0 if len(reply) > before else failures + 1
-            if isinstance(fault, Refused) or failures >= ATTEMPTS:
-                tries = f" ({failures} attempts)" if failures >= ATTEMPTS else ""
-                reply.finish, reply.error = "error", f"{replica.name} {fault}{tries}"
-                return reply
-            avoid = replica.index
-            if failures > 1:
-                await asyncio.sleep(0.02 * 2**failures)
-        reply.finish = "length"
-        return reply
-
-    async def _attempt(self, turn: _Turn, ticket: Ticket, queued: float) -> tuple[Replica, RollyardError | None]:
-        """Find the ticket a replica, and run it there. It raises `Stopped` if there will be none."""
-        before, delegation = len(turn.reply), None if self._halted else self._delegation
-        route = turn.route = await delegation.route(turn.order, turn.reply) if delegation else None
-        if route:
-            self._dispatcher.close(ticket.sample, False)
-            fault: RollyardError | None = Failed("was cancelled")
-            try:
-                fault = await self._stint(replica := route.replica, ticket, turn, queued)
-            finally:
-                route.report(fault is None, len(turn.reply) - before, turn.cached_tokens)
-        else:
-            placed = self._dispatcher.submit(ticket)
-            try:
-                if reason := self._halted or await placed or self._halted:
-                    raise Stopped(reason)
-                assert ticket.replica is not None
-                fault = await self._stint(replica := self.pool.replicas[ticket.replica], ticket, turn, queued)
-            finally:
-                ticket.made = len(turn.reply) - before
-                self._dispatcher.finish(ticket, turn.cached_tokens)
-        if isinstance(fault, Stopped):
-            raise fault
-        return replica, fault
-
-    def _changed(self, replica: Replica) -> None:
-        if self._delegation:
-            self._delegation.changed(replica)
-        if replica is not self.pool.front and replica.takes_work:
-            self._dispatcher.join(replica.index, replica.info.kv_tokens if replica.info else None, replica.role)
-        elif replica is not self.pool.front:
-            self._dispatcher.leave(replica.index)
+        return {
+            sample: turn.partial_result(self._token_versions(turn) if turn.event else None)
+            for sample in samples
+            if (turn := self._turns.get(sample))
+        }
 
     def close_sample(self, sample: int, complete: bool) -> None:
-        """It will give no more orders."""
+        """Record that a sample will ask for no more turns."""
         self._active.remove(sample)
         self._dispatcher.close(sample, complete)
 
-    async def _stint(self, replica: Replica, ticket: Ticket, turn: _Turn, queued: float) -> RollyardError | None:
-        """One ticket's requests: one, and one more after each update that interrupts it. Returns what broke it off."""
-        order, reply, before = turn.order, turn.reply, len(turn.reply)
-        while True:
-            leg = InflightRequest(next(self._ids), Output(), asyncio.timeout(None), len(reply) - before)
-            leg.anonymous = replica is self.pool.front
-            if not turn.route:
-                self._dispatcher.watch(ticket, replica, leg)
-            admitted = await self.pool.admit(replica)
-            if not admitted or leg.recalled or self._halted or self._active.must_wait(order.sample):
-                return None
-            fault = await self._request(replica, ticket, turn, leg, queued)
-            if fault or leg.recalled or not leg.interrupted or reply.finish != "halted":
-                return fault
-            if len(reply) >= order.max_tokens or leg.anonymous:  # by then the gateway may not be the way to go
-                return None
-            queued = time.time()
-
-    async def _request(
-        self, replica: Replica, ticket: Ticket, turn: _Turn, leg: InflightRequest, queued: float
-    ) -> RollyardError | None:
-        """Add one request's tokens to the reply. Returns what broke it off, unless we did."""
-        order, reply, out, versions = turn.order, turn.reply, leg.out, self.pool.versions
-        response = order.response
-        if len(reply):
-            response = np.concatenate([response, np.frombuffer(reply.tokens, np.int32)])
-        left, context = order.max_tokens - len(reply), len(order.prompt) + len(response)
-        first = order.sample not in self._active
-        salt = self._active.salt(order.sample, replica.release.salt if replica.release else None)
-        request = Request(leg.id, order.prompt, order.sampling, left, order.sample_seed, response, salt, order.images)
-        leg.marks.append(versions.mark(replica.release, replica.weights))
-        event = Event("request", replica.name, queued, time.time(), 0.0, context, 0, None, "saved")
-        turn.request = leg, event
+    async def generate(self, request: TurnRequest) -> TurnResult:
+        """Run one turn. This raises nothing but a cancellation, as the result says how the turn ended."""
+        self._turns[request.sample] = turn = TurnProgress(request)
         try:
-            fault = await replica.run(leg, self._send(replica, ticket, turn, request, leg))
+            await self._run_turn(turn)
+        except Stopped as reason:
+            turn.result.error = str(reason)
         finally:
-            turn.request = None
-        had = len(reply)
-        if len(out.tokens) > left:
-            fault = Failed(f"sent {len(out.tokens)} tokens when {left} were asked for")
-        elif not self._add(reply, leg, len(out.tokens)):
-            fault = _doubt(out, fault)
-        elif out.versions and out.tokens and not versions.managed:
-            replica.weights = out.versions[-1][1]
-        if first and len(reply) == had:
-            self._active.remove(order.sample)
-        if not leg.earlier:
+            del self._turns[request.sample]
+        return turn.result
+
+    async def _run_turn(self, turn: TurnProgress) -> None:
+        sample, result = turn.request.sample, turn.result
+        avoid, failures = None, 0
+        while turn.tokens_left > 0:
+            while self._active.must_wait(sample):
+                self._dispatcher.close(sample, False)  # a sample that has begun may need its KV
+                await self._active.wait_for_drain()
+            turn.next_ticket(avoid)
+            fault = await self._run_ticket(turn)
+            if isinstance(fault, Stopped):
+                raise fault
+            if fault is None:
+                if result.finish != "halted":
+                    return
+                avoid = None
+                continue
+            gateway_is_down = turn.replica is self.pool.gateway and not turn.replica.up  # that has its own time limit
+            if isinstance(fault, Failed) and not (self._halt_reason or gateway_is_down):
+                failures = 0 if turn.ticket_tokens else failures + 1
+            if isinstance(fault, Refused) or failures >= MAX_ATTEMPTS:
+                attempts = f" ({failures} attempts)" if failures >= MAX_ATTEMPTS else ""
+                result.finish, result.error = "error", f"{turn.replica.name} {fault}{attempts}"
+                return
+            avoid = turn.replica.index
+            if failures > 1:
+                await asyncio.sleep(0.02 * 2**failures)
+        result.finish = "length"
+
+    async def _run_ticket(self, turn: TurnProgress) -> RollyardError | None:
+        """Get the ticket a replica from llm-d or the policy, and run it there. Raise `Stopped` if none will come."""
+        ticket = turn.ticket
+        if self._llmd and not self._halt_reason and (report := await self._llmd.route(turn)):
+            self._dispatcher.close(ticket.sample, False)
+            fault: RollyardError | None = Failed("was cancelled")
+            try:
+                fault = await self._run_on_replica(turn)
+            finally:
+                report(fault is None, turn.ticket_tokens, turn.cached_tokens)
+            return fault
+        placed = self._dispatcher.submit(ticket)
+        try:
+            if reason := self._halt_reason or await placed or self._halt_reason:
+                raise Stopped(reason)
+            assert ticket.replica is not None
+            turn.replica = self.pool.replicas[ticket.replica]
+            return await self._run_on_replica(turn)
+        finally:
+            ticket.made = turn.ticket_tokens
+            self._dispatcher.finish(ticket, turn.cached_tokens)
+
+    async def _run_on_replica(self, turn: TurnProgress) -> RollyardError | None:
+        """Send one request, and one more after each update that interrupts it. Return the fault that ends this."""
+        replica = turn.replica
+        while True:
+            turn.inflight = inflight = InflightRequest(next(self._request_ids), earlier_tokens=turn.ticket_tokens)
+            if turn.ticket.replica is not None:  # our own policy has placed it, and so may preempt it
+                self._dispatcher.track(turn.ticket, replica.engine, inflight)
+            admitted = await self.pool.admit(replica)
+            if not admitted or inflight.preempted or self._halt_reason or self._active.must_wait(turn.request.sample):
+                return None
+            fault = await self._run_request(turn)
+            if fault or inflight.preempted or not inflight.interrupted or turn.result.finish != "halted":
+                return fault
+            if turn.tokens_left <= 0 or replica is self.pool.gateway:  # after an update, the route is chosen anew
+                return None
+            turn.queued_at = time.time()
+
+    async def _run_request(self, turn: TurnProgress) -> RollyardError | None:
+        """Add one request's tokens and its event to the result. Return the fault that broke it off, unless we did."""
+        replica, inflight, result, sample = turn.replica, turn.inflight, turn.result, turn.request.sample
+        out, weights = inflight.out, replica.weights
+        is_first = sample not in self._active
+        request = turn.engine_request(self._active.salt(sample, weights.held.salt if weights.held else None))
+        inflight.marks.append(self.pool.versions.first_mark(weights.held, weights.label))
+        turn.event = event = turn.new_event("request", replica, turn.queued_at, "saved")
+        try:
+            fault = await replica.requests.run(inflight, self._send(turn, request))
+        finally:
+            turn.event = None
+        if len(out.tokens) > request.max_tokens:
+            fault = Failed(f"sent {len(out.tokens)} tokens when {request.max_tokens} were asked for")
+        elif (versions := self._token_versions(turn)) is None:
+            fault = _wrong_weights_fault(out, fault)
+        else:
+            turn.append_output(result, len(out.tokens), versions)
+            event.tokens = len(out.tokens)
+            if out.versions and out.tokens and not self.pool.versions.managed:
+                weights.label = out.versions[-1][1]
+        if is_first and not event.tokens:
+            self._active.remove(sample)
+        if not inflight.earlier_tokens:
             turn.cached_tokens = out.cached_tokens
-        ours = leg.recalled or leg.interrupted
-        if fault and not (isinstance(fault, Elsewhere) or self._halted):
+        if fault and not (isinstance(fault, PrefillFailed) or self._halt_reason):
             self.pool.record_failure(replica, fault)
-        elif fault is None and out.finish == "abort" and not ours:
-            fault, replica.doubted = Failed("aborted the request"), True
-        broken = "refused" if isinstance(fault, Refused) else "broken"
-        event.outcome = out.finish or broken
-        if ours and out.finish == "abort":
-            event.outcome = "recalled" if leg.recalled else "update"
-        event.end, event.tokens, event.cached_tokens = time.time(), len(reply) - had, out.cached_tokens
-        reply.events.append(event)
-        replica.counts.add(event)
+        elif fault is None and out.finish == "abort" and not inflight.aborted_by_us:
+            fault = Failed("aborted the request")
+            replica.suspect.set()
+        event.end, event.cached_tokens, event.outcome = time.time(), out.cached_tokens, _outcome(inflight, fault)
+        result.events.append(event)
+        replica.requests.counts.add(event)
         if fault or out.finish == "abort":
             return fault
-        if order.sampling.routed_experts:
+        if request.sampling.routed_experts:
             if out.routed_experts is None:
                 return Refused(f"returned no routed experts: {(replica.info or self.pool.info).experts_remedy}")
-            reply.routed_experts, reply.experts_shape = out.routed_experts.tobytes(), out.routed_experts.shape[1:]
-        reply.finish = "stop" if out.finish == "stop" else "length"
+            result.routed_experts, result.experts_shape = out.routed_experts.tobytes(), out.routed_experts.shape[1:]
+        result.finish = "stop" if out.finish == "stop" else "length"
         return None
 
-    async def _send(
-        self, replica: Replica, ticket: Ticket, turn: _Turn, request: Request, leg: InflightRequest
-    ) -> None:
+    async def _send(self, turn: TurnProgress, request: Request) -> None:
+        replica = turn.replica
         if request.images and not (replica.info and replica.info.takes_images):
             raise Refused(f"takes no images: {(replica.info or self.pool.info).images_remedy}")
-        if (self.pool.prefillers or (replica.info and replica.info.needs_prefill)) and not leg.anonymous:
-            prefiller = turn.route.prefiller if turn.route else None
-            await self._pairs.generate(Pair(replica, ticket, request, leg, turn.reply.events, prefiller))
+        if (self.pool.prefillers or replica.needs_prefill) and replica is not self.pool.gateway:
+            await self._prefill_decode.generate(turn, request)
         else:
-            await replica.engine.generate(request, leg.out)
+            await replica.engine.generate(request, turn.inflight.out)
 
-    def _add_open(self, reply: TurnResult, order: TurnRequest, leg: InflightRequest, event: Event) -> None:
-        count = min(len(leg.out.tokens), order.max_tokens - len(reply))
-        if order.sampling.routed_experts:  # they come only at a request's end, so one more request is needed
-            count -= leg.out.finish == "stop" or len(reply) + count == order.max_tokens
-        elif leg.out.finish in ("stop", "length"):
-            reply.finish = leg.out.finish
-        if self._add(reply, leg, count):
-            reply.events.append(msgspec.structs.replace(event, end=time.time(), tokens=count))
-        else:
-            reply.finish = "halted"
+    def _token_versions(self, turn: TurnProgress) -> bytes | None:
+        """Return the versions of the open request's tokens, or None if they may be from weights that are not ours."""
+        versions, out = self.pool.versions, turn.inflight.out
+        if turn.replica is self.pool.gateway and versions.managed and out.tokens and not out.versions:
+            return None  # behind a gateway, only a request's own labels say which weights it had
+        return versions.token_versions(out, turn.inflight.marks)
 
-    def _add(self, reply: TurnResult, leg: InflightRequest, count: int) -> bool:
-        """The request's first tokens, unless they are from weights that the pool should not have had."""
-        if leg.anonymous and self.pool.versions.managed and leg.out.tokens and not leg.out.versions:
-            return False
-        if (versions := self.pool.versions.of(leg.out, leg.marks)) is not None:
-            reply.tokens += leg.out.tokens[:count].tobytes()
-            reply.logprobs += leg.out.logprobs[:count].tobytes()
-            reply.versions += versions[: 4 * count]
-        return versions is not None
+    def _on_replica_change(self, replica: Replica) -> None:
+        if self._llmd:
+            self._llmd.on_replica_change(replica)
+        if replica is not self.pool.gateway:
+            self._dispatcher.update_replica(replica, replica.role)
 
 
-def _doubt(out: Output, fault: RollyardError | None) -> RollyardError:
-    """Why a request's tokens cannot be kept."""
+def _outcome(inflight: InflightRequest, fault: RollyardError | None) -> str:
+    """Return the word that a request's stored event has for how it ended."""
+    if inflight.out.finish == "abort" and inflight.aborted_by_us:
+        return "recalled" if inflight.preempted else "update"
+    return inflight.out.finish or ("refused" if isinstance(fault, Refused) else "broken")
+
+
+def _wrong_weights_fault(out: Output, fault: RollyardError | None) -> RollyardError:
+    """Explain why a request's tokens cannot be kept."""
     if out.versions:
         return Unavailable(f"sampled with the weights {out.versions[-1][1]!r}, so it has restarted")
     if out.finish in ("stop", "length"):

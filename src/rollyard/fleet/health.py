@@ -1,86 +1,87 @@
-"""A replica's health as a state machine. Pure: a state and a sign give the next state."""
+"""A replica's health is a pure state machine: a state and an event give the next state."""
 
+import statistics
 from enum import Enum, StrEnum, auto
 
 from rollyard.errors import RollyardError, Unanswered, Unreachable
 
-# Times the pool's usual time for the same work. The gap keeps a replica from changing state at each timing.
-SLOW_FROM, SLOW_UNTIL = 2.0, 1.5
+# Multiples of the pool's median time for the same work. The gap keeps a replica from changing state at each timing.
+SLOW_ABOVE, NORMAL_BELOW = 2.0, 1.5
 
 
 class Health(StrEnum):
     STARTING = auto()  # it has not answered yet
     HEALTHY = auto()
-    SLOW = auto()  # it serves, and the schedule gives it less
-    DRAINING = auto()  # it finishes what it has, and still takes updates
+    SLOW = auto()  # it serves, and the scheduler gives it less
+    DRAINING = auto()  # it finishes its requests, and still takes updates
     DEAD = auto()  # nothing listens at its address
     HUNG = auto()  # it listens, but makes no token
     FAILING = auto()  # it answers with errors, or somebody else has paused it
-    RESTARTED = auto()  # it is a new process, with its first weights
+    RESTARTED = auto()  # it is a new process, with its initial weights
     BEHIND = auto()  # it works, and only lacks the current weights
     UNFIT = auto()  # it is not the pool's model, or is wrongly set up
     LEFT = auto()
 
     @property
     def takes_work(self) -> bool:
-        return self in (Health.HEALTHY, Health.SLOW)
+        return self in _SERVING
 
     @property
     def is_up(self) -> bool:
-        return self.takes_work or self is Health.DRAINING
+        return self in _SERVING or self is Health.DRAINING
 
 
-class Sign(Enum):
-    PASSED = auto()  # every check, with the current weights
-    LAGS = auto()
-    KEEPS_UP = auto()
+class HealthEvent(Enum):
+    PASSED_CHECKS = auto()
+    SLOWED = auto()
+    SPED_UP = auto()
     UNREACHABLE = auto()
-    SILENT = auto()
-    ERRS = auto()
-    FORGOT = auto()  # its label or its counters are those of a new process
+    STALLED = auto()
+    FAILED = auto()
+    RESTARTED = auto()  # its weight version or its token counters were reset
     LACKS_WEIGHTS = auto()
     REJECTED = auto()
-    DISMISSED = auto()
-    EMPTIED = auto()
+    REMOVED = auto()
+    DRAINED = auto()
 
 
 _SERVING = {Health.HEALTHY, Health.SLOW}
-_OUT = set(Health) - _SERVING - {Health.DRAINING, Health.LEFT}
-_KNOWN = _SERVING | _OUT - {Health.STARTING}
-# For each sign: the states that it changes, and into which.
-_MOVES: dict[Sign, list[tuple[set[Health], Health]]] = {
-    Sign.PASSED: [(_OUT, Health.HEALTHY)],
-    Sign.LAGS: [({Health.HEALTHY}, Health.SLOW)],
-    Sign.KEEPS_UP: [({Health.SLOW}, Health.HEALTHY)],
-    Sign.UNREACHABLE: [(_KNOWN, Health.DEAD)],
-    Sign.SILENT: [(_SERVING, Health.HUNG), ({Health.BEHIND}, Health.FAILING)],
-    Sign.ERRS: [(_KNOWN - {Health.HUNG}, Health.FAILING)],
-    Sign.FORGOT: [(_KNOWN - {Health.BEHIND, Health.UNFIT}, Health.RESTARTED)],
-    Sign.LACKS_WEIGHTS: [(_SERVING | _OUT, Health.BEHIND)],
-    Sign.REJECTED: [(_SERVING | _OUT, Health.UNFIT)],
-    Sign.DISMISSED: [(_SERVING, Health.DRAINING), (_OUT, Health.LEFT)],
-    Sign.EMPTIED: [],
+_DOWN = set(Health) - _SERVING - {Health.DRAINING, Health.LEFT}
+_HAS_ANSWERED = _SERVING | _DOWN - {Health.STARTING}
+# For each event: the states that it changes, and into which.
+_TRANSITIONS: dict[HealthEvent, list[tuple[set[Health], Health]]] = {
+    HealthEvent.PASSED_CHECKS: [(_DOWN, Health.HEALTHY)],
+    HealthEvent.SLOWED: [({Health.HEALTHY}, Health.SLOW)],
+    HealthEvent.SPED_UP: [({Health.SLOW}, Health.HEALTHY)],
+    HealthEvent.UNREACHABLE: [(_HAS_ANSWERED, Health.DEAD)],
+    HealthEvent.STALLED: [(_SERVING, Health.HUNG), ({Health.BEHIND}, Health.FAILING)],
+    HealthEvent.FAILED: [(_HAS_ANSWERED - {Health.HUNG}, Health.FAILING)],
+    HealthEvent.RESTARTED: [(_HAS_ANSWERED - {Health.BEHIND, Health.UNFIT}, Health.RESTARTED)],
+    HealthEvent.LACKS_WEIGHTS: [(_SERVING | _DOWN, Health.BEHIND)],
+    HealthEvent.REJECTED: [(_SERVING | _DOWN, Health.UNFIT)],
+    HealthEvent.REMOVED: [(_SERVING, Health.DRAINING), (_DOWN, Health.LEFT)],
+    HealthEvent.DRAINED: [],
 }
-_HARMLESS = {Sign.PASSED, Sign.LAGS, Sign.KEEPS_UP, Sign.DISMISSED}
+_KEEPS_DRAINING = {HealthEvent.PASSED_CHECKS, HealthEvent.SLOWED, HealthEvent.SPED_UP, HealthEvent.REMOVED}
 
 
-def after(health: Health, sign: Sign) -> Health:
-    if health is Health.DRAINING and sign not in _HARMLESS:
+def next_health(health: Health, event: HealthEvent) -> Health:
+    if health is Health.DRAINING and event not in _KEEPS_DRAINING:
         return Health.LEFT
-    return next((to for states, to in _MOVES[sign] if health in states), health)
+    return next((new for states, new in _TRANSITIONS[event] if health in states), health)
 
 
-def sign_of(fault: RollyardError) -> Sign:
+def event_for(fault: RollyardError) -> HealthEvent:
     if isinstance(fault, Unreachable):
-        return Sign.UNREACHABLE
-    return Sign.SILENT if isinstance(fault, Unanswered) else Sign.ERRS
+        return HealthEvent.UNREACHABLE
+    return HealthEvent.STALLED if isinstance(fault, Unanswered) else HealthEvent.FAILED
 
 
-def paces(slowness: dict[int, float]) -> dict[int, Sign]:
-    """From each replica's time for the same work. One between the two bounds gets no sign."""
-    usual = sorted(slowness.values())[(len(slowness) - 1) // 2] if slowness else 0.0
+def speed_events(slowness: dict[int, float]) -> dict[int, HealthEvent]:
+    """Compare the replicas' times for the same work. A replica between the two bounds gets no event."""
+    median = statistics.median_low(slowness.values()) if slowness else 0.0
     return {
-        replica: Sign.LAGS if own > SLOW_FROM * usual else Sign.KEEPS_UP
+        replica: HealthEvent.SLOWED if own > SLOW_ABOVE * median else HealthEvent.SPED_UP
         for replica, own in slowness.items()
-        if not SLOW_UNTIL * usual < own <= SLOW_FROM * usual
+        if not NORMAL_BELOW * median < own <= SLOW_ABOVE * median
     }

@@ -1,15 +1,13 @@
-"""Who is in the pool: those that were named, and those that a file or a DNS name lists."""
+"""Adds and removes replicas, on request and as the files and DNS names that list them change."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 
 from rollyard.engines.base import Engine
 from rollyard.errors import InputError, RollyardError
 from rollyard.fleet import discovery
-from rollyard.fleet.config import FleetConfig
-from rollyard.fleet.health import Health, Sign
+from rollyard.fleet.health import Health, HealthEvent
 from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
@@ -19,8 +17,8 @@ DRAIN_S = 30.0  # what Kubernetes gives a pod between taking it off a service an
 
 
 class Membership:
-    def __init__(self, pool: Pool, monitor: HealthMonitor, fleet_config: FleetConfig) -> None:
-        self._pool, self._monitor, self._make = pool, monitor, fleet_config.engine
+    def __init__(self, pool: Pool, monitor: HealthMonitor) -> None:
+        self._pool, self._monitor = pool, monitor
 
     def start(self) -> None:
         for source in self._pool.config.listed:
@@ -30,54 +28,50 @@ class Membership:
         return {replica.name: replica.health.value for replica in self._pool.members}
 
     async def add(self, item: str | Engine) -> None:
-        engine = item if isinstance(item, Engine) else self._make(item)
-        if (present := self._find(engine.name)) and present.health is Health.DRAINING:
+        name = item.name if isinstance(item, Engine) else self._pool.config.engine(item).name
+        if (present := self._find(name)) and present.health is Health.DRAINING:
             await self._drain(present, 0)
-        if self._find(engine.name):
-            raise InputError(f"{engine.name} is in the pool already")
-        replica = self._pool.seat(engine)
-        urls = list(self._pool.config.urls)
-        urls[replica.index : replica.index + 1] = [item if isinstance(item, str) else None]
-        self._pool.config = dataclasses.replace(self._pool.config, urls=urls)
-        self._monitor.tend(replica)
+        if self._find(name):
+            raise InputError(f"{name} is in the pool already")
+        self._monitor.watch(self._pool.add(item))
 
     async def remove(self, name: str, drain_s: float) -> None:
-        if not (replica := self._find(name) or self._find(self._name_of(name))):
+        if not (replica := self._find(name) or self._find_by_url(name)):
             raise InputError(f"{name} is not in the pool, which has {', '.join(await self.health()) or 'no replica'}")
-        await asyncio.shield(self._dismiss(replica, drain_s))
+        await asyncio.shield(self._start_drain(replica, drain_s))
 
-    def _name_of(self, url: str) -> str | None:
+    def _find(self, name: str) -> Replica | None:
+        return next((replica for replica in self._pool.members if replica.name == name), None)
+
+    def _find_by_url(self, url: str) -> Replica | None:
         try:
-            return self._make(url).name
+            return self._find(self._pool.config.engine(url).name)
         except InputError:
             return None
 
-    def _find(self, name: str | None) -> Replica | None:
-        return next((replica for replica in self._pool.members if replica.name == name), None)
-
-    def _dismiss(self, replica: Replica, drain_s: float) -> asyncio.Task[None]:
-        self._pool.mark(replica, Sign.DISMISSED)
+    def _start_drain(self, replica: Replica, drain_s: float) -> asyncio.Task[None]:
+        self._pool.mark(replica, HealthEvent.REMOVED)
         return self._monitor.spawn(self._drain(replica, drain_s))
 
     async def _drain(self, replica: Replica, drain_s: float) -> None:
-        end = time.monotonic() + drain_s
-        while replica.up and replica.legs and time.monotonic() < end:
+        deadline = time.monotonic() + drain_s
+        while replica.up and replica.requests.open and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        async with self._pool.changing:  # or it would be left paused
-            self._pool.mark(replica, Sign.EMPTIED)
-        while replica.legs:
+        async with self._pool.update_lock:  # or it would be left paused
+            self._pool.mark(replica, HealthEvent.DRAINED)
+        while replica.requests.open:
             await asyncio.sleep(0.02)
         log.info("%s has left", replica.name)
 
     async def _follow(self, source: str) -> None:
-        """Only a list's changes count, so it undoes no call of `add` or `remove`."""
-        async for urls in discovery.changes(source, self._pool.config.listed[source]):
-            before = self._pool.config.listed[source]
-            listed = self._pool.config.listed | {source: urls}
-            self._pool.config = dataclasses.replace(self._pool.config, listed=listed)
-            for url in set(before).difference(*listed.values()):
-                if replica := self._find(self._name_of(url)):
-                    self._dismiss(replica, DRAIN_S)
+        """Apply only the changes to a list, so that no call of `add` or `remove` is undone."""
+        pool = self._pool
+        async for urls in discovery.watch(source, pool.config.listed[source]):
+            before = pool.config.listed[source]
+            pool.set_listed(source, urls)
+            for url in set(before).difference(*pool.config.listed.values()):
+                if replica := self._find_by_url(url):
+                    self._start_drain(replica, DRAIN_S)
             for url in urls:
                 try:
                     if url not in before:

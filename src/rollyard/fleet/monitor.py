@@ -1,126 +1,212 @@
-"""Watching each replica, and letting it in when it is new or back."""
+"""The health monitor finds replicas that have stalled, died or slowed down, and brings them back when they work."""
 
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, Literal
 
 from rollyard.engines import probes
-from rollyard.fleet import reload as refit
-from rollyard.fleet.health import Sign, paces
+from rollyard.errors import RollyardError
+from rollyard.fleet.health import HealthEvent, event_for, speed_events
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.readmission import readmit
 from rollyard.fleet.replica import Replica
+from rollyard.fleet.versions import INITIAL_LABELS
 from rollyard.schedule import Policy
 from rollyard.schedule.planner import Planner
 
-WATCH_S = 0.25
-WATCH_S_PER_REQUEST = 2e-4
-LOAD_S = 2.0
+TICK_S = 0.25
+TICK_S_PER_REQUEST = 2e-4  # a tick visits every open request, so it comes less often when there are many
+LOAD_INTERVAL_S = 2.0
+
+# "requests": we send the requests, and judge a replica by their tokens.
+# "polling": others send them, so a replica is up while it answers, is not paused and has not lost its weights.
+# "external": others send them, and also say which replicas are up. Only the load is polled.
+MonitorMode = Literal["requests", "polling", "external"]
 
 
 class HealthMonitor:
-    """Tells the policy each replica's load, and calls `lost` when none has been up for long."""
+    """Watches a pool. It tells the policy each replica's load, and calls `on_outage` while none has worked for long."""
 
-    def __init__(self, pool: Pool, policy: Policy, lost: Callable[[str], None]) -> None:
-        self._pool, self._timeouts, self._policy, self._lost = pool, pool.timeouts, policy, lost
+    def __init__(
+        self, pool: Pool, policy: Policy, on_outage: Callable[[str], None], mode: MonitorMode = "requests"
+    ) -> None:
+        self._pool, self._policy, self._on_outage, self._mode = pool, policy, on_outage, mode
+        self._unseen_requests = Counter[Replica]()  # open requests that others have sent
         self._tasks: set[asyncio.Task[None]] = set()
+        self._outage_since: float | None = None
+        self._gateway_used_at = 0.0
+        self._has_seen_update = False
 
     def start(self) -> None:
         for replica in self._pool.replicas:
-            self.tend(replica)
-        self.spawn(self._listen())
+            self.watch(replica)
+        self.spawn(self._watch_pool())
 
-    def tend(self, replica: Replica) -> None:
-        """Each replica has its own task, so that one that hangs delays no other's care."""
-        self.spawn(self._tend(replica))
+    def watch(self, replica: Replica) -> None:
+        """Give a replica a task of its own, so that one that hangs delays no other."""
+        self.spawn(self._watch_requests(replica) if self._mode == "requests" else self._keep_polling(replica))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that ends with the monitor."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def reset_outage_timer(self) -> None:
+        self._outage_since = None
+
+    def record_gateway_request(self) -> None:
+        self._gateway_used_at = time.monotonic()
+
+    def record_unseen_start(self, replica: Replica) -> None:
+        self._unseen_requests[replica] += 1
+
+    def record_unseen_end(self, replica: Replica, succeeded: bool) -> None:
+        self._unseen_requests[replica] -= 1
+        if self._mode == "polling" and not succeeded:
+            replica.suspect.set()
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(replica.engine.close() for replica in self._pool.outlets if not replica.closed))
+        await asyncio.gather(*(r.engine.close() for r in self._pool.replicas_and_gateway if not r.closed))
 
-    async def _listen(self) -> None:
-        pool, timeouts = self._pool, self._timeouts
+    async def _watch_pool(self) -> None:
+        pool = self._pool
         while True:
-            crowd_s = WATCH_S_PER_REQUEST * sum(len(replica.legs) for replica in pool.outlets)
-            await asyncio.sleep(min(max(WATCH_S, crowd_s), timeouts.least_s / 4))
+            open_requests = sum(len(replica.requests.open) for replica in pool.replicas_and_gateway)
+            await asyncio.sleep(min(max(TICK_S, TICK_S_PER_REQUEST * open_requests), pool.timeouts.least_s / 4))
             now = time.monotonic()
-            heard = [r.listen(now) or (r.load.paused and not (r.tainted or r.asleep or r.closed)) for r in pool.outlets]
-            if any(heard) or pool.asleep or pool.changing.locked():
-                pool.dark_since = None
+            working = [replica for replica in pool.replicas_and_gateway if self._is_working(replica, now)]
+            if working or pool.is_paused:
+                self.reset_outage_timer()
             elif not self._can_serve():
-                pool.dark_since = pool.dark_since or now
-                if now - pool.dark_since > timeouts.pool_s:
-                    faults = "; ".join([f"{r.name} {r.fault}" for r in pool.members if not r.up][:4])
-                    self._lost(f"no replica has worked for {timeouts.pool_s:g} s: {faults or 'all have left'}")
-            for index, sign in paces(self._slowness()).items():
-                pool.mark(pool.replicas[index], sign)
-            pool.timeline.note_loads(pool.replicas)
+                self._outage_since = self._outage_since or now
+                if now - self._outage_since > pool.timeouts.pool_s:
+                    self._on_outage(f"no replica has worked for {pool.timeouts.pool_s:g} s: {pool.describe_faults()}")
+            for index, event in speed_events(self._slowness()).items():
+                pool.mark(pool.replicas[index], event)
+            pool.timeline.record_loads(pool.replicas)
 
-    def _slowness(self) -> dict[int, float]:
-        """Only our own policy can allow for how much work each has."""
-        serving = [r for r in self._pool.replicas if r.takes_work and r.pulse.step_s and r.role != "prefill"]
-        if isinstance(self._policy, Planner):
-            return {r.index: float(self._policy.ledger.model.slowness[r.index]) for r in serving}
-        return {r.index: r.pulse.step_s or 0.0 for r in serving if r.legs}
+    def _is_working(self, replica: Replica, now: float) -> bool:
+        """Return whether a replica has made tokens since the last tick, or somebody else has paused it."""
+        if self._mode != "requests":
+            return replica.up
+        paused_by_others = replica.load.paused and not (replica.weights.paused_by_us or replica.closed)
+        return replica.requests.poll_progress(now) or paused_by_others
 
     def _can_serve(self) -> bool:
-        live = [replica for replica in self._pool.replicas if replica.up or replica.is_expected_to_answer]
-        helped = any(replica.role == "prefill" for replica in live)
-        return any(r.role != "prefill" and (helped or not (r.info and r.info.needs_prefill)) for r in live)
+        live = [replica for replica in self._pool.replicas if replica.up or replica.requests.expects_tokens]
+        has_prefiller = any(replica.role == "prefill" for replica in live)
+        return any(replica.role != "prefill" and (has_prefiller or not replica.needs_prefill) for replica in live)
 
-    async def _tend(self, replica: Replica) -> None:
-        pool, gap_s, read = self._pool, min(LOAD_S, self._timeouts.least_s / 4), 0.0
+    def _slowness(self) -> dict[int, float]:
+        """Return each replica's time for the same work. Only our own policy can allow for how much work each has."""
+        timed = [r for r in self._pool.replicas if r.takes_work and r.requests.stalls.step_s and r.role != "prefill"]
+        if isinstance(self._policy, Planner):
+            return {r.index: float(self._policy.ledger.model.slowness[r.index]) for r in timed}
+        return {r.index: r.requests.stalls.step_s or 0.0 for r in timed if r.requests.open}
+
+    async def _watch_requests(self, replica: Replica) -> None:
+        pool, interval_s = self._pool, min(LOAD_INTERVAL_S, self._pool.timeouts.least_s / 4)
+        checked_at = polled_at = time.monotonic() - LOAD_INTERVAL_S
         while not replica.has_left:
-            await asyncio.sleep(min(WATCH_S, gap_s) if replica.up else min(0.05 * 2 ** min(replica.outages, 9), gap_s))
-            if replica.legs and replica.gate.is_set() and time.monotonic() - read >= gap_s:
-                await self._examine(replica)
-                read = time.monotonic()
-            if not (replica.up or replica.has_left or pool.changing.locked() or replica is pool.front):
-                async with replica.reviving:
-                    replica.outages += not await readmit(pool, replica)
-        await self._see_off(replica)
+            await asyncio.sleep(min(TICK_S if replica.up else 0.05 * 2 ** min(replica.outages, 9), interval_s))
+            if replica.requests.open and replica.unpaused.is_set() and time.monotonic() - checked_at >= interval_s:
+                await self._check_for_stall(replica)
+                checked_at = time.monotonic()
+            if self._is_behind_busy_gateway(replica) and time.monotonic() - polled_at >= LOAD_INTERVAL_S / 2:
+                await self.poll(replica)
+                polled_at = time.monotonic()
+            if not (replica.up or replica.has_left or pool.update_lock.locked() or replica is pool.gateway):
+                await readmit(pool, replica)
+        await self._close_replica(replica)
 
-    async def _see_off(self, replica: Replica) -> None:
-        for leg in replica.legs:
-            leg.recalled = True
-        replica.gate.set()
+    async def _check_for_stall(self, replica: Replica) -> None:
+        pool, requests = self._pool, replica.requests
+        await replica.read_load()
+        self._policy.observe(replica.index, replica.load)
+        steps_s = [other.requests.stalls.step_s for other in pool.replicas]
+        limit_s = requests.stalls.limit_s(max(filter(None, steps_s), default=None))
+
+        def is_silent() -> bool:
+            requests.poll_progress(now := time.monotonic())
+            return requests.expects_tokens and replica.unpaused.is_set() and requests.stalls.silence_s(now) > limit_s
+
+        if not is_silent():
+            return
+        # Without counters, a long queue looks like a stall. A token for a probe shows that the engine runs.
+        if replica.load.tokens is None and await probes.answers(replica.engine, pool.timeouts.least_s):
+            requests.stalls.record_alive(time.monotonic())
+            return
+        await asyncio.sleep(min(TICK_S, limit_s))  # if this process stood still, tokens wait unread in its sockets
+        if is_silent():
+            silent_s = requests.stalls.silence_s(time.monotonic())
+            fault = f"has stalled: no token for {silent_s:.0f} s"
+            pool.mark_down(replica, HealthEvent.STALLED, fault, silent_s=silent_s)
+            requests.disconnect_all(as_failures=True)
+
+    async def _close_replica(self, replica: Replica) -> None:
+        for request in replica.requests.open:
+            request.preempted = True
+        replica.unpaused.set()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(refit.interrupt(replica), self._timeouts.least_s)
-        refit.hang_up(replica)
-        async with self._pool.changing:  # an update that began while it was a member
+            await asyncio.wait_for(replica.requests.interrupt(), self._pool.timeouts.least_s)
+        replica.requests.disconnect_all()
+        async with self._pool.update_lock:  # an update may have begun while it was a member
             await replica.engine.close()
         replica.closed = True
 
-    async def _examine(self, replica: Replica) -> None:
-        pool, pulse, load = self._pool, replica.pulse, await replica.read_load()
-        pulse.observed(time.monotonic(), load)
-        self._policy.observe(replica.index, load)
-        limit_s = pulse.limit_s(max((r.pulse.step_s for r in pool.replicas if r.pulse.step_s), default=None))
+    def _is_behind_busy_gateway(self, replica: Replica) -> bool:
+        gateway = self._pool.gateway
+        if gateway is None or replica is gateway or not (replica.up and replica.unpaused.is_set()):
+            return False
+        return bool(gateway.requests.open) or time.monotonic() - self._gateway_used_at < LOAD_INTERVAL_S
 
-        def silent() -> bool:
-            replica.listen(time.monotonic())
-            return (
-                replica.is_expected_to_answer and replica.gate.is_set() and pulse.silence_s(time.monotonic()) > limit_s
-            )
+    async def _keep_polling(self, replica: Replica) -> None:
+        is_judged = self._mode == "polling"
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LOAD_INTERVAL_S / 4 if is_judged and not replica.up else LOAD_INTERVAL_S):
+                    await replica.suspect.wait()
+            replica.suspect.clear()
+            if is_judged or self._unseen_requests[replica]:
+                await self.poll(replica)
 
-        if not silent():
-            return
-        # Without counters, a long queue looks like a stall; a token for a probe shows that the engine runs.
-        if load.tokens is None and await probes.answers(replica.engine, self._timeouts.least_s):
-            pulse.answered(time.monotonic())
-            return
-        # If this process was what stood still, tokens wait unread in its sockets.
-        await asyncio.sleep(min(WATCH_S, limit_s))
-        if silent():
-            silent_s = pulse.silence_s(time.monotonic())
-            pool.take_down(replica, Sign.SILENT, f"has stalled: no token for {silent_s:.0f} s", silent_s=silent_s)
-            replica.cut_all()
+    async def poll(self, replica: Replica) -> None:
+        """Check on a replica whose requests we cannot see, as none of them will show that it died or restarted."""
+        pool = self._pool
+        try:
+            if replica.info is None or (self._mode == "polling" and not replica.up):
+                await replica.connect()
+                if replica.up and replica.info and replica.info.kv_tokens:
+                    pool.on_change(replica)
+            load = await replica.engine.load()
+            if self._mode == "requests":  # it is behind a gateway, and we know which label it must have
+                await pool.admit(replica)
+                return
+            self._policy.observe(replica.index, load)
+            if self._mode == "external":
+                return
+            if await self._has_lost_weights(replica):
+                pool.mark_down(replica, HealthEvent.RESTARTED, "has its first weights, and the pool has had others")
+            elif load.paused:
+                pool.mark(replica, HealthEvent.FAILED, "is paused")
+            else:
+                replica.reset_failures()
+                pool.mark_up(replica)
+        except RollyardError as error:
+            if self._mode != "external":
+                pool.mark_down(replica, event_for(error), str(error))
+
+    async def _has_lost_weights(self, replica: Replica) -> bool:
+        """Return whether a replica has its initial weights, although some replica has been seen with newer ones."""
+        if replica.engine.control is None:
+            return False
+        is_updated = await replica.control.label() not in INITIAL_LABELS
+        self._has_seen_update |= is_updated
+        return self._has_seen_update and not is_updated

@@ -1,210 +1,254 @@
-"""The replicas, the state of each, and whether one may get a request."""
+"""The pool holds the replicas, decides the health of each, and says whether one may get a request."""
 
 import asyncio
+import dataclasses
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 from rollyard.engines import probes
 from rollyard.engines.base import Engine, Finding, Info
-from rollyard.errors import Failed, RollyardError, SetupError, Unavailable
+from rollyard.errors import Failed, RollyardError, SetupError, Unavailable, describe
 from rollyard.fleet import checks
 from rollyard.fleet.config import FleetConfig
-from rollyard.fleet.health import Health, Sign, after, sign_of
+from rollyard.fleet.health import Health, HealthEvent, event_for, next_health
 from rollyard.fleet.replica import Replica
-from rollyard.fleet.stalls import StallDetector
 from rollyard.fleet.timeline import Timeline
-from rollyard.fleet.versions import Versions
-from rollyard.types import Load, Sampling
+from rollyard.fleet.versions import VersionTracker
+from rollyard.types import Sampling
 
 log = logging.getLogger("rollyard")
-FAILURES_TO_GO_DOWN = 3
-FRONT = 1 << 30  # a gateway's index, which no replica will get
+MAX_FAILURES = 3  # a replica goes down when this many requests have failed with no token between them
+STRAGGLER_FACTOR = 4  # a replica may take this many times as long for a call as the slowest that has succeeded
+GATEWAY_INDEX = 1 << 30
+
+
+@dataclasses.dataclass(slots=True)
+class SleepState:
+    asleep: bool = False
+    discarded: bool = False  # the replicas have dropped their weights, so only an update lets them wake
+    wake_after_update: bool = False
 
 
 class Pool:
-    """Calls `changed` when a replica begins or ceases to take work."""
+    """The replicas of one model. It calls `on_change` when a replica begins or ceases to take work."""
 
-    def __init__(self, engines: Sequence[Engine], config: FleetConfig, changed: Callable[[Replica], None]) -> None:
-        self.config = config
-        self.timeouts, self.probe, self._changed = config.timeouts, config.probe, changed
-        # By index. One that has left keeps its place until another joins.
-        self.replicas = [self._new(index, engine) for index, engine in enumerate(engines)]
-        self.front: Replica | None = None  # a gateway to them all
+    def __init__(self, engines: Sequence[Engine], config: FleetConfig, on_change: Callable[[Replica], None]) -> None:
+        self.config, self.timeouts, self.on_change = config, config.timeouts, on_change
+        # A replica that has left keeps its index until another joins.
+        self.replicas = [Replica(index, engine, self.timeouts) for index, engine in enumerate(engines)]
         self.prefillers: list[Replica] = []
+        self.gateway: Replica | None = None  # llm-d's, which passes each request on to one of the replicas
+        self.reference = checks.Reference("", Info(kind=""))
         self.timeline = Timeline()
-        self.reference: tuple[str, Info] | None = None  # the replica that the others are compared with
-        self.versions = Versions()
-        self.changing = asyncio.Lock()  # held during an update
-        self.asleep = self.discarded = self.wake_due = False
-        self.fingerprint: checks.Fingerprint | None = None
-        self.temperature: float | None = None  # set once some sampling has needed processed logprobs
-        # The least of any replica at the start, so that a sample's fate does not depend on where it runs.
-        self.context_tokens: int | None = None
         self.warned: set[tuple[str, str]] = set()
-        self.dark_since: float | None = None  # when the last replica went down
-        self._vetting = asyncio.Lock()
+        # After the start, only `Updates` changes the next two, and it holds the lock while it does.
+        self.versions = VersionTracker()
+        self.sleep = SleepState()
+        self.update_lock = asyncio.Lock()
+        self._label_checks: dict[Replica, asyncio.Task[None]] = {}
 
     @property
     def info(self) -> Info:
-        assert self.reference
-        return self.reference[1]
+        return self.reference.info
 
     @property
     def members(self) -> list[Replica]:
         return [replica for replica in self.replicas if not replica.has_left]
 
     @property
-    def outlets(self) -> list[Replica]:
-        """All that can have requests of ours."""
-        return [*self.replicas, self.front] if self.front else self.replicas
+    def replicas_and_gateway(self) -> list[Replica]:
+        return [*self.replicas, self.gateway] if self.gateway else self.replicas
+
+    @property
+    def is_paused(self) -> bool:
+        return self.sleep.asleep or self.update_lock.locked()
 
     async def start(self) -> None:
-        await asyncio.gather(*map(self.contact, self.replicas))
-        ready = [replica for replica in self.replicas if replica.info]
-        if not ready:
+        """Connect to the replicas, and raise `SetupError` unless those that answer make one pool."""
+        await asyncio.gather(*map(self.connect, self.replicas))
+        infos = {replica.engine: replica.info for replica in self.replicas if replica.info}
+        if not infos:
             raise SetupError("\n".join(f"{replica.name} {replica.fault}" for replica in self.replicas))
-        pool = [(replica.engine, replica.info) for replica in ready if replica.info]
-        self.reference = next(((e.name, info) for e, info in pool if info.weights), (ready[0].name, pool[0][1]))
-        self.context_tokens = min((info.context_tokens for _, info in pool if info.context_tokens), default=None)
-        self.versions.begin(self.info)
-        self.report([(replica, checks.lacks_partner(replica, self.replicas)) for replica in ready])
-        mismatches, self.fingerprint = await checks.check_models(pool, self.probe)
-        self.report(list(zip(ready, mismatches, strict=True)))
+        first = min(infos, key=lambda engine: not infos[engine].weights)  # one with a label, if there is any
+        context_tokens = min((info.context_tokens for info in infos.values() if info.context_tokens), default=None)
+        self.reference = checks.Reference(first.name, infos[first], context_tokens)
+        self.versions.start(self.info)
+        self.report((replica, checks.missing_role(replica, self.replicas)) for replica in self.replicas if replica.info)
+        mismatches, self.reference.fingerprint = await checks.compare_models(infos, self.config.probe)
+        self.report((replica, mismatches.get(replica.engine)) for replica in self.replicas)
         for replica in self.replicas:
             if replica.info:
-                self.report([(replica, finding) for finding in replica.info.findings])
-                replica.release = self.versions.current
-                self.set_up(replica)
+                self.report((replica, finding) for finding in replica.info.findings)
+                self.mark_up(replica)
             else:
                 log.warning("%s %s; going on without it until it answers", replica.name, replica.fault)
 
-    def open_front(self, gateway: Engine) -> Replica:
-        self.front = front = self._new(FRONT, gateway)
-        front.info, front.release, front.weights = self.info, self.versions.current, self.versions.latest_label
-        if self.asleep:
-            front.gate.clear()
-        return front
-
-    def seat(self, engine: Engine) -> Replica:
-        """A new member. It takes the place of one that has left, so that coming and going takes no memory."""
-        free = [replica for replica in self.replicas if replica.closed]
-        earlier = min(free, key=lambda replica: replica.name != engine.name, default=None)
-        replica = self._new(earlier.index if earlier else len(self.replicas), engine)
+    def add(self, item: str | Engine) -> Replica:
+        """Add a replica under the index of one that has left, if any, so that coming and going takes no memory."""
+        engine = item if isinstance(item, Engine) else self.config.engine(item)
+        closed = [replica for replica in self.replicas if replica.closed]
+        earlier = min(closed, key=lambda replica: replica.name != engine.name, default=None)
+        index = earlier.index if earlier else len(self.replicas)
+        replica = Replica(index, engine, self.timeouts)
         if earlier:
-            replica.starts, replica.tokens = earlier.starts, earlier.tokens
+            replica.starts, replica.requests.tokens = earlier.starts, earlier.requests.tokens
             self.warned = {warning for warning in self.warned if warning[0] != earlier.name}
-        self.replicas[replica.index : replica.index + 1] = [replica]
-        self.timeline.note(replica, "health", state=replica.health.value)
+        self.replicas[index : index + 1] = [replica]
+        urls = list(self.config.urls)
+        urls[index : index + 1] = [item if isinstance(item, str) else None]
+        self.config = dataclasses.replace(self.config, urls=urls)
+        self.timeline.record(replica, "health", state=replica.health.value)
         return replica
 
-    async def contact(self, replica: Replica) -> bool:
-        """Ask what it is, and say if it answered."""
+    def add_gateway(self, engine: Engine) -> Replica:
+        self.gateway = gateway = Replica(GATEWAY_INDEX, engine, self.timeouts)
+        gateway.info = self.info
+        gateway.weights.held, gateway.weights.label = self.versions.current, self.versions.label
+        if self.sleep.asleep:
+            gateway.unpaused.clear()
+        return gateway
+
+    def set_listed(self, source: str, urls: list[str]) -> None:
+        self.config = dataclasses.replace(self.config, listed=self.config.listed | {source: urls})
+
+    async def connect(self, replica: Replica) -> bool:
+        """Ask a replica what it serves, and return whether it answered."""
         try:
-            replica.info = await replica.engine.start()
+            await replica.connect()
         except SetupError:
             raise
         except RollyardError as error:
-            replica.load = Load()
-            self.mark(replica, sign_of(error), str(error))
+            self.mark(replica, event_for(error), str(error))
             return False
-        replica.weights, replica.raw_logprobs = replica.info.weights, None
-        replica.starts += 1
-        self.prefillers = [each for each in self.members if each.role == "prefill"]
+        self.prefillers = [member for member in self.members if member.role == "prefill"]
         return True
 
-    def mark(self, replica: Replica, sign: Sign, fault: str | None = None, **details: float) -> None:
-        """Every change of health is made here."""
-        was, now = replica.health, after(replica.health, sign)
-        replica.health, replica.fault = now, fault or replica.fault
-        if now is was:
+    def mark(self, replica: Replica, event: HealthEvent, fault: str | None = None, **details: float) -> None:
+        """Apply an event to a replica's health."""
+        before = replica.health
+        replica.health, replica.fault = next_health(before, event), fault or replica.fault
+        if replica.health is before:
             return
-        self.timeline.note_health(replica, was, fault, **details)
-        if now is Health.SLOW:
-            self.report([(replica, Finding("warning", "takes over twice as long as the others, so it gets less work"))])
-        if now is Health.LEFT:
-            self.prefillers = [each for each in self.prefillers if each is not replica]
-        if was.takes_work != now.takes_work:
-            self._changed(replica)
+        self.timeline.record_health(replica, before, fault, **details)
+        if replica.health is Health.SLOW:
+            self.warn(replica, "takes over twice as long as the others, so it gets less work")
+        if replica.has_left:
+            self.prefillers = [other for other in self.prefillers if other is not replica]
+        if before.takes_work != replica.takes_work:
+            self.on_change(replica)
 
-    def set_up(self, replica: Replica) -> None:
+    def mark_up(self, replica: Replica) -> None:
+        """Put a replica into service. It must have passed the checks, and hold the current weights."""
         replica.failures = 0
-        self.mark(replica, Sign.PASSED)
+        replica.weights.held = self.versions.current
+        self.mark(replica, HealthEvent.PASSED_CHECKS)
 
-    def take_down(self, replica: Replica, sign: Sign, fault: str, **details: float) -> None:
+    def mark_down(self, replica: Replica, event: HealthEvent, fault: str, **details: float) -> None:
         if replica.up:
             replica.outages += 1
-            if replica.outages == 1 and replica is not self.front:
+            if replica.outages == 1 and replica is not self.gateway:
                 log.warning("%s %s; its samples go on elsewhere, or when it is back", replica.name, fault)
-            self.mark(replica, sign, fault, **details)
+            self.mark(replica, event, fault, **details)
 
     def record_failure(self, replica: Replica, fault: RollyardError) -> None:
         if isinstance(fault, Failed):
-            replica.failures, replica.doubted = replica.failures + 1, True
-        if isinstance(fault, Unavailable) or (isinstance(fault, Failed) and replica.failures >= FAILURES_TO_GO_DOWN):
-            self.take_down(replica, sign_of(fault), str(fault))
-
-    def reset_outage_timer(self) -> None:
-        """New work gets the whole wait, however long the pool has been gone."""
-        self.dark_since = None
+            replica.failures += 1
+            replica.suspect.set()
+        if isinstance(fault, Unavailable) or (isinstance(fault, Failed) and replica.failures >= MAX_FAILURES):
+            self.mark_down(replica, event_for(fault), str(fault))
 
     async def admit(self, replica: Replica) -> bool:
-        """Wait until the replica may get a request, and say if it still may.
+        """Wait until the replica may get a request, and return whether it is still up.
 
-        A restart breaks every open request, so its label is read again only after one broke, or when none was open.
+        A restart breaks every open request, so the label is read again only after one broke, or if none was open.
         """
-        unwatched = not replica.legs
+        was_idle = not replica.requests.open
         while True:
-            if not replica.gate.is_set():
-                await replica.gate.wait()
-                continue
-            if replica is self.front:
+            while not replica.unpaused.is_set():
+                await replica.unpaused.wait()
+            if not (replica.up and self.versions.managed) or replica is self.gateway:
                 return replica.up
-            if not (replica.up and self.versions.managed and (unwatched or replica.doubted or replica.check)):
-                return replica.up
-            replica.check = replica.check or asyncio.create_task(self._check_label(replica))
-            await asyncio.shield(replica.check)
-            unwatched = False
-
-    async def check_sampling(self, sampling: Sampling) -> None:
-        """Raise if some replica's logprobs would be wrong for this sampling."""
-        if not (self.probe and checks.reshapes(sampling)):
-            return
-        if self.temperature is not None:
-            return  # every replica that is up has passed, and no other will be let in
-        async with self._vetting, self.changing:
-            if unknown := [replica for replica in self.replicas if replica.up and replica.raw_logprobs is None]:
-                await asyncio.gather(*map(self.probe_logprobs, unknown))
-        raw = [replica for replica in self.replicas if replica.up and replica.raw_logprobs]
-        self.report([(r, checks.raw_logprobs(r.info or self.info, sampling.temperature)) for r in raw])
-        if sampling.temperature != 1:
-            self.temperature = sampling.temperature
-
-    async def probe_logprobs(self, replica: Replica) -> None:
-        if replica.raw_logprobs is None:
-            replica.raw_logprobs = await probes.follows_temperature(replica.engine) is False
-
-    def report(self, findings: Sequence[tuple[Replica, Finding | None]]) -> None:
-        """Raise the errors, and log each warning once."""
-        errors = [f"{replica.name}: {found.text}" for replica, found in findings if found and found.level == "error"]
-        if errors:
-            raise SetupError("\n".join(errors))
-        for replica, found in findings:
-            if found and found.level == "warning" and (replica.name, found.text) not in self.warned:
-                self.warned.add((replica.name, found.text))
-                log.warning("%s: %s", replica.name, found.text)
+            if replica not in self._label_checks:
+                if not (was_idle or replica.suspect.is_set()):
+                    return True
+                self._label_checks[replica] = asyncio.create_task(self._check_label(replica))
+            await asyncio.shield(self._label_checks[replica])
+            was_idle = False
 
     async def _check_label(self, replica: Replica) -> None:
-        release, replica.doubted = replica.release, False
+        held = replica.weights.held
+        replica.suspect.clear()
         try:
             label = await replica.control.label()
-            if release and replica.release is release and replica.gate.is_set() and label != release.label:
-                fault = f"has the weights {label!r} in place of {release.label!r}, so it has restarted"
-                self.take_down(replica, Sign.FORGOT, fault)
+            if held and replica.weights.held is held and replica.unpaused.is_set() and label != held.label:
+                fault = f"has the weights {label!r} in place of {held.label!r}, so it has restarted"
+                self.mark_down(replica, HealthEvent.RESTARTED, fault)
         except RollyardError as error:
-            self.take_down(replica, sign_of(error), str(error))
+            self.mark_down(replica, event_for(error), str(error))
         finally:
-            replica.check = None
+            del self._label_checks[replica]
 
-    def _new(self, index: int, engine: Engine) -> Replica:
-        return Replica(index, engine, StallDetector(self.timeouts, time.monotonic()))
+    async def check_sampling(self, sampling: Sampling) -> None:
+        """Raise `SetupError` if some replica's logprobs would be wrong for this sampling."""
+        if self.reference.temperature is not None:
+            return  # every replica that is up has passed, and readmission checks any other
+        if self.config.probe and checks.needs_processed_logprobs(sampling):
+            async with self.update_lock:
+                await self.check_logprobs([replica for replica in self.replicas if replica.up], sampling.temperature)
+            if sampling.temperature != 1:
+                self.reference.temperature = sampling.temperature
+
+    async def check_logprobs(self, replicas: Sequence[Replica], temperature: float | None) -> None:
+        """Report the replicas whose logprobs ignore this temperature, if there is one."""
+
+        async def probe(replica: Replica) -> None:
+            replica.raw_logprobs = await probes.follows_temperature(replica.engine) is False
+
+        if temperature is not None:
+            if unknown := [replica for replica in replicas if replica.raw_logprobs is None]:
+                await asyncio.gather(*map(probe, unknown))
+            self.report((r, checks.raw_logprobs(r.info, temperature)) for r in replicas if r.info and r.raw_logprobs)
+
+    def report(self, findings: Iterable[tuple[Replica, Finding | None]]) -> None:
+        """Raise the errors together, or else log the warnings."""
+        found = [(replica, finding) for replica, finding in findings if finding]
+        if errors := [f"{replica.name}: {finding.text}" for replica, finding in found if finding.level == "error"]:
+            raise SetupError("\n".join(errors))
+        for replica, finding in found:
+            if finding.level == "warning":
+                self.warn(replica, finding.text)
+
+    def warn(self, replica: Replica, text: str) -> None:
+        if (replica.name, text) not in self.warned:
+            self.warned.add((replica.name, text))
+            log.warning("%s: %s", replica.name, text)
+
+    async def run_on_each(
+        self, replicas: Sequence[Replica], work: Callable[[Replica], Awaitable[object]]
+    ) -> dict[Replica, RollyardError]:
+        """Do some work on several replicas at once, and return their faults. A straggler is cancelled."""
+        began, limit_s = time.monotonic(), self.timeouts.first_s
+        tasks = {asyncio.ensure_future(work(replica)): replica for replica in replicas}
+        faults: dict[Replica, RollyardError] = {}
+        try:
+            while tasks and (left_s := began + limit_s - time.monotonic()) > 0:
+                done, _ = await asyncio.wait(tasks, timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    replica, error = tasks.pop(task), task.exception()
+                    if error is None:
+                        limit_s = self.timeouts.least_s + STRAGGLER_FACTOR * (time.monotonic() - began)
+                    elif isinstance(error, RollyardError):
+                        faults[replica] = error
+                    else:
+                        faults[replica] = RollyardError(f"failed with {describe(error)}")
+        finally:
+            for task, replica in tasks.items():
+                task.cancel()
+                faults[replica] = RollyardError(f"gave no answer in {limit_s:.0f} s")
+        return faults
+
+    def describe_faults(self, faults: Mapping[Replica, object] | None = None) -> str:
+        """Name the first few of these faults, or of those that keep members down, for an error message."""
+        faults = faults or {replica: replica.fault for replica in self.members if not replica.up}
+        return "; ".join(f"{replica.name} {fault}" for replica, fault in list(faults.items())[:4]) or "all have left"

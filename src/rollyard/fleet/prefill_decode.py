@@ -1,7 +1,7 @@
-"""A request whose context is computed by one replica, and continued by another.
+"""Disaggregated prefill: one replica computes a request's context, and another decodes from that KV.
 
-Its leg counts on the decoding replica from the start. It has no token until the KV has arrived, so an update ends both
-halves, and no KV crosses from one set of weights to another.
+The request is open on the decode replica from the start. It has no token until the KV has arrived, so an update ends
+both halves, and no KV crosses from one set of weights to another.
 """
 
 import asyncio
@@ -9,142 +9,136 @@ import dataclasses
 import time
 from typing import Any
 
-from rollyard.engines.base import Output, Request
+from rollyard.engines.base import Request
 from rollyard.errors import Failed, Refused, RollyardError, Stopped
 from rollyard.fleet.dispatcher import Dispatcher
+from rollyard.fleet.inflight import InflightRequest
 from rollyard.fleet.pool import Pool
-from rollyard.fleet.replica import InflightRequest, Replica
+from rollyard.fleet.progress import TurnProgress
+from rollyard.fleet.replica import Replica
 from rollyard.schedule import Ticket
 from rollyard.schedule.split import Splitter, prefill_of
-from rollyard.types import Event
 
-WATCH_S = 0.02
-
-
-class Elsewhere(Failed):
-    """The fault was the prefill replica's, which has been blamed for it."""
+POLL_INTERVAL_S = 0.02
+Handoff = asyncio.Future[dict[str, Any]]  # gives what the decode replica needs in order to fetch the KV
 
 
-@dataclasses.dataclass(slots=True)
-class Pair:
-    decoder: Replica
-    ticket: Ticket
-    request: Request
-    leg: InflightRequest
-    events: list[Event]
-    prefiller: Replica | None  # if llm-d has chosen one
+class PrefillFailed(Failed):
+    """The prefill replica has failed, so this does not count against the decode replica."""
 
 
 class PrefillDecode:
     def __init__(self, pool: Pool, dispatcher: Dispatcher) -> None:
         self._pool, self._dispatcher, self._splitter = pool, dispatcher, Splitter()
-        self._watched: dict[Ticket, tuple[Pair, asyncio.Event]] = {}  # until their first tokens
-        self._watching = False
-        self._shunned: int | None = None
+        self._awaiting_token: dict[Ticket, tuple[TurnProgress, asyncio.Event]] = {}
+        self._polling = False
+        self._last_failed: int | None = None  # the prefill replica to avoid
 
-    async def generate(self, pair: Pair) -> None:
-        ticket, splitter = pair.ticket, self._splitter
-        must = bool(pair.decoder.info and pair.decoder.info.needs_prefill)
+    async def generate(self, turn: TurnProgress, request: Request) -> None:
+        """Run a request on the turn's replica, with a separate prefill if that is required or worthwhile."""
+        ticket, decoder, inflight = turn.ticket, turn.replica, turn.inflight
         try:
-            if not must and ticket.replica is not None:
-                while leader := splitter.leader(ticket):
-                    pair.leg.waits = True
-                    await self._watched[leader][1].wait()
-                splitter.decide(ticket, len(self._prefillers()))
-                self._watch(pair)
+            if decoder.needs_prefill or ticket.replica is None:  # the engine or llm-d has decided
+                ticket.split = decoder.needs_prefill or turn.prefiller is not None
             else:
-                ticket.split = must or pair.prefiller is not None
-            if not (ticket.split and await self._split(pair, must)):
+                while leader := self._splitter.leader(ticket):
+                    inflight.awaits_prefill = True
+                    await self._awaiting_token[leader][1].wait()
+                self._splitter.decide(ticket, self._count_prefillers())
+                self._watch_for_token(turn)
+            if not (ticket.split and await self._run_split(turn, request)):
                 ticket.split = False
-                pair.decoder.attend(pair.leg)
-                await pair.decoder.engine.generate(pair.request, pair.leg.out)
+                decoder.requests.expect_tokens(inflight)
+                await decoder.engine.generate(request, inflight.out)
         finally:
-            self._arrived(ticket)
+            self._mark_arrived(ticket)
 
-    def _prefillers(self) -> list[Replica]:
-        return [replica for replica in self._pool.prefillers if replica.takes_work]
+    def _count_prefillers(self) -> int:
+        return sum(replica.takes_work for replica in self._pool.prefillers)
 
-    async def _split(self, pair: Pair, must: bool) -> bool:
-        """False if the decoding replica is to compute the context itself after all."""
-        handoff: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
-        pair.leg.waits = True
-        tasks = [first := asyncio.create_task(self._prefill(pair, must, handoff))]
+    async def _run_split(self, turn: TurnProgress, request: Request) -> bool:
+        """Run both halves. Return False if the decode replica is to compute the context itself after all."""
+        decoder, inflight = turn.replica, turn.inflight
+        handoff: Handoff = asyncio.get_running_loop().create_future()
+        inflight.awaits_prefill = True
+        tasks: list[asyncio.Future[Any]] = [prefill := asyncio.create_task(self._prefill(turn, request, handoff))]
         try:
-            either: list[asyncio.Future[Any]] = [handoff, first]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([handoff, *tasks], return_when=asyncio.FIRST_COMPLETED)
             if handoff.done():
-                request = dataclasses.replace(pair.request, handoff=handoff.result())
-                tasks.append(second := asyncio.create_task(pair.decoder.engine.generate(request, pair.leg.out)))
+                decode_request = dataclasses.replace(request, handoff=handoff.result())
+                tasks.append(decode := asyncio.create_task(decoder.engine.generate(decode_request, inflight.out)))
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                pair.decoder.engine.poll()
-                if second.done() or pair.leg.out.tokens or first.result() is None:
-                    pair.decoder.attend(pair.leg)
-                    await second
+                decoder.engine.poll()
+                if decode.done() or inflight.out.tokens or prefill.result() is None:
+                    decoder.requests.expect_tokens(inflight)
+                    await decode
                     return True
-            fault = first.result() or Failed("no prefill replica took the request")
-            if must or handoff.done():
-                raise fault if isinstance(fault, Refused | Stopped) else Elsewhere(f"got no KV: {fault}")
+            fault = prefill.result() or Failed("no prefill replica took the request")
+            if decoder.needs_prefill or handoff.done():
+                raise fault if isinstance(fault, Refused | Stopped) else PrefillFailed(f"got no KV: {fault}")
             return False
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _prefill(self, pair: Pair, must: bool, handoff: asyncio.Future[dict[str, Any]]) -> RollyardError | None:
-        queued, ticket, out = time.time(), prefill_of(pair.ticket, self._shunned), Output()
-        if pair.prefiller and pair.prefiller.takes_work and pair.prefiller.index != self._shunned:
-            return await self._leg(pair, pair.prefiller, out, handoff, queued)
+    async def _prefill(self, turn: TurnProgress, request: Request, handoff: Handoff) -> RollyardError | None:
+        """Find a prefill replica, and run the first half there."""
+        queued_at, inflight = time.time(), InflightRequest(request.id)
+
+        async def run_on(replica: Replica) -> RollyardError | None:
+            if not await self._pool.admit(replica) or replica.weights.held is not turn.replica.weights.held:
+                return Failed(f"{replica.name} {replica.fault}")
+            event = turn.new_event("prefill", replica, queued_at, "broken")
+            work = replica.engine.prefill(request, inflight.out, handoff.set_result)
+            fault = await replica.requests.run(inflight, work)
+            if fault is None and inflight.out.finish == "abort":
+                fault = Failed("aborted the request")
+            elif fault is None:
+                event.outcome, replica.failures = "length", 0
+            event.end, event.cached_tokens = time.time(), inflight.out.cached_tokens
+            turn.result.events.append(event)
+            if fault and not inflight.interrupted:
+                self._pool.record_failure(replica, fault)
+            self._last_failed = replica.index if fault else None
+            return fault and type(fault)(f"{replica.name} {fault}")
+
+        if turn.prefiller and turn.prefiller.takes_work and turn.prefiller.index != self._last_failed:
+            return await run_on(turn.prefiller)
+        ticket = prefill_of(turn.ticket, self._last_failed)
         placed = self._dispatcher.submit(ticket)
         try:
             while not placed.done():
-                if not (must or self._prefillers()):
+                if not (turn.replica.needs_prefill or self._count_prefillers()):
                     return None
                 await asyncio.wait([placed], timeout=0.25)
             if reason := placed.result():
                 return Stopped(reason)
             assert ticket.replica is not None
-            return await self._leg(pair, self._pool.replicas[ticket.replica], out, handoff, queued)
+            return await run_on(self._pool.replicas[ticket.replica])
         finally:
-            ticket.made = len(out.tokens)
-            self._dispatcher.finish(ticket, out.cached_tokens)
+            ticket.made = len(inflight.out.tokens)
+            self._dispatcher.finish(ticket, inflight.out.cached_tokens)
             self._dispatcher.close(ticket.sample, False)
 
-    async def _leg(
-        self, pair: Pair, replica: Replica, out: Output, handoff: asyncio.Future[dict[str, Any]], queued: float
-    ) -> RollyardError | None:
-        if not await self._pool.admit(replica) or replica.release is not pair.decoder.release:
-            return Failed(f"{replica.name} {replica.fault}")
-        request, leg = pair.request, InflightRequest(pair.request.id, out, asyncio.timeout(None))
-        size = len(request.prompt) + len(request.response)
-        event = Event("prefill", replica.name, queued, time.time(), 0.0, size, 0, None, "broken")
-        fault = await replica.run(leg, replica.engine.prefill(request, out, handoff.set_result))
-        if fault is None and out.finish == "abort":
-            fault = Failed("aborted the request")
-        elif fault is None:
-            event.outcome, replica.failures = "length", 0
-        event.end, event.cached_tokens = time.time(), out.cached_tokens
-        pair.events.append(event)
-        if fault and not leg.interrupted:
-            self._pool.record_failure(replica, fault)
-        self._shunned = replica.index if fault else None
-        return fault and type(fault)(f"{replica.name} {fault}")
+    def _watch_for_token(self, turn: TurnProgress) -> None:
+        if self._splitter.is_waiting(turn.ticket):
+            self._awaiting_token[turn.ticket] = turn, asyncio.Event()
+            if not self._polling:
+                self._poll()
 
-    def _watch(self, pair: Pair) -> None:
-        if self._splitter.is_waiting(pair.ticket):
-            self._watched[pair.ticket] = pair, asyncio.Event()
-            if not self._watching:
-                self._look()
-
-    def _look(self) -> None:
-        for decoder in {pair.decoder for pair, _ in self._watched.values()}:
+    def _poll(self) -> None:
+        turns = [turn for turn, _ in self._awaiting_token.values()]
+        for decoder in {turn.replica for turn in turns}:
             decoder.engine.poll()
-        for ticket in [ticket for ticket, (pair, _) in self._watched.items() if pair.leg.out.tokens]:
-            self._arrived(ticket)
-        self._watching = bool(self._watched)
-        if self._watching:
-            asyncio.get_running_loop().call_later(WATCH_S, self._look)
+        for turn in turns:
+            if turn.inflight.out.tokens:
+                self._mark_arrived(turn.ticket)
+        self._polling = bool(self._awaiting_token)
+        if self._polling:
+            asyncio.get_running_loop().call_later(POLL_INTERVAL_S, self._poll)
 
-    def _arrived(self, ticket: Ticket) -> None:
+    def _mark_arrived(self, ticket: Ticket) -> None:
         self._splitter.arrived(ticket)
-        if ticket in self._watched:
-            self._watched.pop(ticket)[1].set()
+        if ticket in self._awaiting_token:
+            self._awaiting_token.pop(ticket)[1].set()

@@ -1,82 +1,60 @@
-"""What is known of one replica, and the requests of ours that it has."""
+"""One engine of a pool, with the steps that change its weights."""
 
 import asyncio
 import time
-from collections.abc import Awaitable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from rollyard.engines.base import Engine, Info, Output
+from rollyard.engines.base import Engine, Info
 from rollyard.engines.control import Control
-from rollyard.errors import Failed, Refused, RollyardError, SetupError, Stopped, Unavailable, describe
+from rollyard.errors import RollyardError, SetupError
 from rollyard.fleet.health import Health
-from rollyard.fleet.stalls import StallDetector
-from rollyard.fleet.versions import Mark, Release
-from rollyard.types import Event, Load, Role
-
-
-@dataclass(slots=True, eq=False)
-class InflightRequest:
-    """One request in flight."""
-
-    id: str
-    out: Output
-    limit: asyncio.Timeout
-    earlier: int = 0  # tokens that its ticket had before it
-    marks: list[Mark] = field(default_factory=list)
-    counted: int = 0
-    interrupted: bool = False  # by an update, after which it goes on where it is
-    recalled: bool = False  # the schedule has asked for it back, so its abort is no fault
-    waits: bool = False  # for a prefill replica, so its silence says nothing of its own
-    anonymous: bool = False  # it went through a gateway, so only its own labels say which weights it had
-
-    def cut(self) -> None:
-        if self.limit.when() is None:
-            self.limit.reschedule(0)
+from rollyard.fleet.inflight import RequestTracker
+from rollyard.fleet.stalls import Timeouts
+from rollyard.fleet.versions import WeightSet, file_stats
+from rollyard.types import Load, Role
 
 
 @dataclass(slots=True)
-class Counts:
-    """Of a replica's requests that have ended."""
+class WeightState:
+    """What we know of the weights on one replica."""
 
-    outcomes: dict[str, int] = field(default_factory=dict)
-    prompt_tokens: int = 0  # of those that said how many were cached
-    cached_tokens: int = 0
-    queued_s: float = 0.0
-    paused_s: float = 0.0
+    held: WeightSet | None = None
+    label: str | None = None  # as the engine last reported it
+    folder: str | None = None  # the last that it was given, which SGLang then reports as its model's name
+    tainted: bool = False  # an update broke off, so it may be paused, and its label proves nothing
+    asleep: bool = False
 
-    def add(self, event: Event) -> None:
-        self.outcomes[event.outcome] = self.outcomes.get(event.outcome, 0) + 1
-        self.queued_s += event.start - event.queued
-        if event.cached_tokens is not None:
-            self.prompt_tokens += event.prompt_tokens
-            self.cached_tokens += event.cached_tokens
+    @property
+    def paused_by_us(self) -> bool:
+        return self.tainted or self.asleep
+
+    def matches(self, weights: WeightSet) -> bool:
+        is_held = self.held is weights or weights.version == 0
+        return is_held and self.label == weights.label and not self.paused_by_us
 
 
 class Replica:
-    def __init__(self, index: int, engine: Engine, pulse: StallDetector) -> None:
-        self.index, self.engine, self.pulse = index, engine, pulse
+    """An engine, with our requests on it and what we know of its weights. Its `Pool` decides its health."""
+
+    def __init__(self, index: int, engine: Engine, timeouts: Timeouts) -> None:
+        self.index, self.engine = index, engine
+        self.requests = RequestTracker(engine, timeouts, self.reset_failures)
+        self.weights = WeightState()
+        # What the engine has told us.
         self.info: Info | None = None
+        self.load = Load()
+        self.raw_logprobs: bool | None = None  # None until it has been probed
+        self.starts = 0
+        # Its health, which changes only through the pool.
         self.health = Health.STARTING
         self.fault = "has not started"  # why it is not up
-        self.closed = False  # it has left, and nothing of it is open
-        self.raw_logprobs: bool | None = None  # None until it has been probed
-        self.weights: str | None = None  # the label that it last gave
-        self.release: Release | None = None  # what it is known to hold
-        self.loaded: str | None = None  # the last folder that it was given, which SGLang then takes for its name
-        self.starts = 0
-        self.tainted = False  # an update broke off, so it is paused by us and its label says nothing
-        self.asleep = False
-        self.doubted = False  # a request has broken off, so it may have restarted
-        self.check: asyncio.Task[None] | None = None
-        self.gate = asyncio.Event()  # clear while requests must wait for an update
-        self.gate.set()
-        self.reviving = asyncio.Lock()
-        self.load = Load()
-        self.failures = 0  # requests that failed since one last got through
-        self.outages = 0  # times that it went down since then
-        self.legs: set[InflightRequest] = set()
-        self.tokens, self.counts = 0, Counts()
-        self._tokens = self._moved = 0
+        self.failures = self.outages = 0  # failed requests, and failed times in the pool, since its last token
+        self.closed = False
+        # What tasks wait on.
+        self.suspect = asyncio.Event()  # set when a request has broken off, so that it may have restarted
+        self.unpaused = asyncio.Event()  # clear while new requests must wait for an update or a wake
+        self.unpaused.set()
+        self.readmitting = asyncio.Lock()
 
     @property
     def name(self) -> str:
@@ -103,8 +81,8 @@ class Replica:
         return (self.info and self.info.role) or self.engine.role
 
     @property
-    def is_expected_to_answer(self) -> bool:
-        return any(not leg.waits for leg in self.legs)
+    def needs_prefill(self) -> bool:
+        return self.info is not None and self.info.needs_prefill
 
     @property
     def control(self) -> Control:
@@ -112,58 +90,74 @@ class Replica:
             raise SetupError("cannot take new weights, as its back end has no `control`")
         return self.engine.control
 
-    async def run(self, leg: InflightRequest, work: Awaitable[None]) -> RollyardError | None:
-        """Returns what broke the request off, unless we did."""
-        self.attend(leg)
-        out = leg.out
-        try:
-            async with leg.limit:
-                self.legs.add(leg)
-                await work
-        except (Refused, Unavailable, Failed, Stopped) as error:
-            return error
-        except Exception as error:
-            if leg.interrupted and leg.limit.expired():
-                out.finish = out.finish or "abort"
-            elif out.finish not in ("stop", "length"):
-                return Failed("stalled" if leg.limit.expired() else f"failed with {describe(error)}")
-        finally:
-            self.legs.discard(leg)
-            self.count(leg)
-        return None if out.finish else Failed("ended the request without saying why")
+    def reset_failures(self) -> None:
+        self.failures = self.outages = 0
 
-    def attend(self, leg: InflightRequest) -> None:
-        """From now on the request is this replica's to answer."""
-        if not self.is_expected_to_answer:
-            self.listen(time.monotonic())
-            self.pulse.idle(time.monotonic())
-        leg.waits = False
+    async def connect(self) -> None:
+        self.load = Load()
+        self.info = await self.engine.start()
+        self.weights.label, self.raw_logprobs = self.info.weights, None
+        self.starts += 1
 
-    def count(self, leg: InflightRequest) -> None:
-        if new := len(leg.out.tokens) - leg.counted:
-            leg.counted += new
-            self.tokens += new
-            if not (leg.recalled or leg.interrupted):  # an abort brings out old tokens, even from a replica that hangs
-                self._tokens += new
-                self._moved += 1
-
-    def listen(self, now: float) -> bool:
-        """Note the tokens that have come since the last call, and say if there were any."""
-        for leg in self.legs:
-            self.count(leg)
-        tokens, moved, self._tokens, self._moved = self._tokens, self._moved, 0, 0
-        if moved:
-            self.pulse.heard(now, tokens / moved)
-            self.failures = self.outages = 0
-        return bool(moved)
-
-    async def read_load(self) -> Load:
+    async def read_load(self) -> bool:
+        """Update `load`, and return whether it shows that the engine is alive."""
         try:
             self.load = await self.engine.load()
         except RollyardError:
             self.load = Load()
-        return self.load
+        return self.requests.stalls.record_load(time.monotonic(), self.load)
 
-    def cut_all(self) -> None:
-        for leg in self.legs:
-            leg.cut()
+    async def sleep(self, discard: bool) -> None:
+        await self.requests.interrupt()
+        if not self.weights.asleep:
+            self.weights.asleep = True
+            await self.control.sleep(discard)
+
+    async def pause(self, flush: bool) -> None:
+        """Get the engine ready to take weights."""
+        await self.control.pause(flush or self.weights.tainted)
+        if self.weights.asleep:
+            await self.control.wake(weights_only=True)
+
+    async def load_folder(self, folder: str, label: str | None) -> None:
+        self.weights.folder = folder
+        await self.control.load(folder, label or "default")
+
+    def commit(self, weights: WeightSet) -> None:
+        """Record that the engine has loaded these weights. It is still paused."""
+        self.requests.mark_new_weights(weights)
+        self.weights.held, self.weights.label = weights, weights.label
+
+    async def resume(self) -> None:
+        if self.weights.asleep:
+            await self.control.wake(weights_only=False)
+        await self.control.resume()
+        self.weights.tainted = self.weights.asleep = False
+        self.requests.stalls.reset(time.monotonic())
+
+    def taint(self) -> None:
+        """Stop trusting the engine's weights until it loads some. Its requests continue elsewhere, or afterwards."""
+        self.requests.disconnect_all()
+        self.weights.tainted = True
+
+    async def catch_up(self, weights: WeightSet, timeout_s: float) -> str | None:
+        """Load these weights from their folder, unless the engine has them. Return the reason if that fails."""
+        if self.weights.matches(weights):
+            return None
+        if weights.folder is None:
+            return "they are in no folder"
+        if file_stats(weights.folder) != weights.files:
+            return f"{weights.folder} has changed"
+        try:
+            async with asyncio.timeout(timeout_s):
+                self.weights.tainted = True
+                await self.requests.interrupt()
+                await self.pause(flush=True)
+                await self.load_folder(weights.folder, weights.label)
+                if file_stats(weights.folder) != weights.files:
+                    return f"{weights.folder} has changed"
+                self.commit(weights)
+                await self.resume()
+        except (RollyardError, TimeoutError) as error:
+            return f"it {str(error) or 'gave no answer'}"
+        return None

@@ -1,9 +1,9 @@
-"""A fleet's state at one moment, as plain data."""
+"""A fleet's state at one moment, as plain data for the progress display and Prometheus."""
 
 from typing import NamedTuple
 
-from rollyard.fleet.pool import Pool
-from rollyard.fleet.replica import Counts
+from rollyard.fleet.inflight import RequestCounts
+from rollyard.fleet.replica import Replica
 
 
 class ReplicaStats(NamedTuple):
@@ -12,21 +12,22 @@ class ReplicaStats(NamedTuple):
     requests: int
     kv_used: float | None
     tokens: int
-    counts: Counts
+    counts: RequestCounts
+
+    @classmethod
+    def of(cls, replica: Replica) -> "ReplicaStats":
+        return cls(
+            name=replica.name,
+            health=replica.health.value,
+            requests=len(replica.requests.open),
+            kv_used=replica.load.kv_used if replica.requests.open else None,  # an idle replica's load is not read
+            tokens=replica.requests.tokens,
+            counts=replica.requests.counts,
+        )
 
 
 class FleetStats(NamedTuple):
     version: int
-    waiting: int  # requests that the schedule holds back
+    waiting: int  # requests that the scheduler holds back
     tokens: int
     replicas: list[ReplicaStats]
-
-    @classmethod
-    def of(cls, pool: Pool, waiting: int) -> "FleetStats":
-        replicas = [
-            # The load is read only while it has requests of ours.
-            ReplicaStats(r.name, r.health.value, len(r.legs), r.load.kv_used if r.legs else None, r.tokens, r.counts)
-            for r in pool.outlets
-            if not r.has_left
-        ]
-        return cls(pool.versions.version, waiting, sum(replica.tokens for replica in pool.outlets), replicas)

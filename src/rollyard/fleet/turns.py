@@ -1,4 +1,4 @@
-"""What passes between an episode and the fleet. It is plain data, so the two can be in different processes."""
+"""The description of a turn, which an episode gives to the fleet. It is plain data, so it can cross processes."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,19 @@ from rollyard.types import Image, Sampling, Tokens, TurnResult
 
 
 class TurnRequest(msgspec.Struct):
-    """One turn of one sample, however many requests it takes."""
+    """One turn of one sample, however many requests it takes. Each `Ticket` and `Request` is derived from this."""
 
     sample: int  # unique among the open samples
     group: int  # a digest of the prompt
     prompt: Tokens
-    response: Tokens
+    response: Tokens  # all that has followed the prompt before this turn
     sampling: Sampling
-    max_tokens: int
+    max_tokens: int  # for this turn
     sample_seed: int
-    budget: int  # for the whole sample, this turn included
+    budget: int  # tokens left for the whole sample, this turn included
     last: bool  # whether it is known that no turn follows
     images: Sequence[Image] = ()
-    begun: TurnResult | None = None
+    begun: TurnResult | None = None  # a part of this turn that was generated earlier
     deadline: float | None = None  # on the monotonic clock
-    key: int = 0  # from a worker: by what an episode that is played again would ask for this turn
-    owner: int | None = None  # from a worker: that episode's id, if it is not `sample`
+    key: int = 0  # set by a worker: identifies this turn if its episode is replayed
+    owner: int | None = None  # set by a worker: that episode's id, if it is not `sample`

@@ -1,4 +1,7 @@
-"""Which weights the pool should have, and which weights sampled each token."""
+"""Tracks which weights the pool should have, and which weights sampled each token.
+
+An engine names its weights with a label, such as vLLM's `weight_version`. A version is our number for them.
+"""
 
 import dataclasses
 import os
@@ -10,12 +13,14 @@ from typing import NamedTuple
 
 from rollyard.engines.base import Info, Output
 
-Stamp = tuple[tuple[str, int, int], ...]
-FIRST_LABELS = (None, "default")  # what engines call the weights that they start with
+FileStats = tuple[tuple[str, int, int], ...]  # each file's name, size and modification time
+INITIAL_LABELS = (None, "default")  # what engines call the weights that they start with
 
 
-def stamp(folder: str) -> Stamp | None:
-    """Changes when the files do. None for a folder that cannot be seen from here."""
+def file_stats(folder: str | None) -> FileStats | None:
+    """Return None for a folder that cannot be read from this machine."""
+    if folder is None:
+        return None
     try:
         files = [entry for entry in os.scandir(folder) if entry.is_file()]
         return tuple(sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files))
@@ -23,89 +28,99 @@ def stamp(folder: str) -> Stamp | None:
         return None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Release:
-    """One set of weights. Requests under its salt share no cache with those of any other, in this run or an earlier."""
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class WeightSet:
+    """One set of weights. Requests with its salt share no cache with those of any other, in this run or an earlier."""
 
-    version: int
-    label: str | None
-    salt: str | None
-    folder: str | None  # from which a replica can still load it
-    stamp: Stamp | None = None
+    version: int = 0
+    label: str | None = None
+    salt: str | None = None
+    folder: str | None = None  # from which a replica can load it again, if the files have not changed
+    files: FileStats | None = None
 
     @classmethod
-    def new(cls, version: int, folder: str | None) -> "Release":
-        return cls(version, str(version), secrets.token_hex(8), folder, stamp(folder) if folder else None)
+    def new(cls, version: int, folder: str | None) -> "WeightSet":
+        salt = secrets.token_hex(8)
+        return cls(version=version, label=str(version), salt=salt, folder=folder, files=file_stats(folder))
+
+    def has_no_tensors(self) -> bool:
+        """Return whether the folder visibly lacks any file that could have changed an engine's tensors."""
+        if self.folder is None:
+            return False
+        if self.files is None:
+            return os.path.isdir(os.path.dirname(self.folder) or ".")
+        return not any(name.endswith((".safetensors", ".bin", ".pt", ".gguf")) for name, _, _ in self.files)
 
 
-class Mark(NamedTuple):
-    """From this token of a request on, its replica had these weights."""
+class VersionMark(NamedTuple):
+    """Says which weights a request's replica had from the token at `start` on."""
 
     start: int
     label: str | None
     version: int
 
 
-class Versions:
-    """Until our first update, others may change the weights, and each new label is one version more.
+class VersionTracker:
+    """Numbers the pool's weights.
 
-    After it, a label that we did not set shows a restart.
+    Until our first update, others may change the weights, and each new label is the next version. From then on the
+    weights are `managed`, and a label that we did not set shows a restart.
     """
 
     def __init__(self) -> None:
-        self.current = Release(0, None, None, None)
+        self.current = WeightSet()
         self.managed = False
-        self._labels: dict[str, int] = {}
+        self._label_versions: dict[str, int] = {}
 
     @property
-    def latest_label(self) -> str | None:
-        return next(reversed(self._labels), None)
+    def label(self) -> str | None:
+        return self.current.label if self.managed else next(reversed(self._label_versions), None)
 
     @property
     def version(self) -> int:
-        return self.current.version if self.managed else max(len(self._labels) - 1, 0)
+        return self.current.version if self.managed else max(len(self._label_versions) - 1, 0)
 
-    def begin(self, info: Info) -> None:
-        self._number(info.weights)
-        if info.weights in FIRST_LABELS:
+    def start(self, info: Info) -> None:
+        self._version_of(info.weights)
+        if info.weights in INITIAL_LABELS:
             folder = info.models[0] if info.models else None
-            self.current = Release(0, info.weights, None, folder, stamp(folder) if folder else None)
-        else:  # an earlier run has updated it, and its cache may be from before that
-            self.current = Release(0, info.weights, secrets.token_hex(8), None)
+            self.current = WeightSet(label=info.weights, folder=folder, files=file_stats(folder))
+        else:  # an earlier run has updated the engine, and its cache may be from before that
+            self.current = WeightSet(label=info.weights, salt=secrets.token_hex(8))
 
-    def publish(self, release: Release) -> None:
-        self.current, self.managed = release, True
+    def publish(self, weights: WeightSet) -> None:
+        self.current, self.managed = weights, True
 
-    def renumbered(self, version: int) -> Release | None:
-        """For a resumed run whose engines still hold that version."""
-        if self.managed or self.latest_label != str(version):
-            return None
-        self.publish(dataclasses.replace(self.current, version=version, label=self.latest_label))
-        return self.current
+    def renumber(self, version: int) -> bool:
+        """Give the current weights this version, if an earlier run has labelled them so. Return whether it has."""
+        if self.managed or self.label != str(version):
+            return False
+        self.publish(dataclasses.replace(self.current, version=version, label=self.label))
+        return True
 
-    def is_current(self, label: str | None) -> bool:
-        return label == (self.current.label if self.managed else self.latest_label) or label is None
+    def first_mark(self, held: WeightSet | None, label: str | None) -> VersionMark:
+        """Return the mark for a new request on a replica that holds these weights and last gave this label."""
+        if self.managed and held:
+            return VersionMark(0, held.label, held.version)
+        return VersionMark(0, label, self._version_of(label))
 
-    def mark(self, release: Release | None, label: str | None) -> Mark:
-        """For a request that starts now, on a replica with this release and this label."""
-        if self.managed and release:
-            return Mark(0, release.label, release.version)
-        return Mark(0, label, self._number(label))
+    def token_versions(self, out: Output, marks: Sequence[VersionMark]) -> bytes | None:
+        """Return an int32 version for each token, or None if weights other than ours sampled any.
 
-    def of(self, out: Output, marks: Sequence[Mark]) -> bytes | None:
-        """An int32 for each token, or None if other weights than ours made some.
-
-        An engine names its spans only at a request's end. Without those, the marks that the updates left stand.
+        An engine names its spans only at a request's end. Until then, the marks that our updates left are used.
         """
-        known, spans = {mark.label: mark.version for mark in marks}, [(mark.start, mark.version) for mark in marks]
+        known = {mark.label: mark.version for mark in marks}
         if out.tokens and self.managed and any(label not in known for _, label in out.versions):
             return None
         if out.tokens and out.versions and (out.finish or len(marks) == 1):
-            spans = [(at, known[label] if label in known else self._number(label)) for at, label in out.versions]
-        versions, ends = array("i"), [*(start for start, _ in spans[1:]), len(out.tokens)]
+            spans = [(at, known[label] if label in known else self._version_of(label)) for at, label in out.versions]
+        else:
+            spans = [(mark.start, mark.version) for mark in marks]
+        versions = array("i")
+        ends = [*(start for start, _ in spans[1:]), len(out.tokens)]
         for (_, version), end in zip(spans, ends, strict=True):
             versions += array("i", [version]) * (min(end, len(out.tokens)) - len(versions))
         return versions.tobytes()
 
-    def _number(self, label: str | None) -> int:
-        return 0 if label is None else self._labels.setdefault(label, len(self._labels))
+    def _version_of(self, label: str | None) -> int:
+        return 0 if label is None else self._label_versions.setdefault(label, len(self._label_versions))

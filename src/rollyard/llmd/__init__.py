@@ -1,1 +1,1 @@
-"""llm-d as the scheduler: its Endpoint Picker, its endpoints file, and falling back when it fails."""
+"""Talks to llm-d as the scheduler: its Endpoint Picker, its endpoints file, and the fallback for when it fails."""

@@ -1,4 +1,4 @@
-"""Asking an Endpoint Picker where a request should go. Its stream stays open while the request runs."""
+"""Asks an Endpoint Picker where a request should go. Each request has a gRPC stream, which is open while it runs."""
 
 import asyncio
 import contextlib
@@ -27,63 +27,64 @@ _Request = messages.ProcessingRequest
 
 
 class Pick:
-    """`report` must follow, as that is how the picker counts the requests in flight."""
+    """The picker's choice for one request. `report` must follow, as that ends the request for the picker."""
 
     def __init__(self, prompt_tokens: int) -> None:
         self.endpoint, self.prefiller = "", ""
         self._prompt_tokens = prompt_tokens
-        self._ending: asyncio.Future[tuple[int, dict[str, Any]]] = asyncio.get_running_loop().create_future()
+        self.outcome: asyncio.Future[tuple[int, dict[str, Any]]] = asyncio.get_running_loop().create_future()
 
-    def report(self, good: bool, tokens: int = 0, cached_tokens: int | None = None) -> None:
+    def report(self, succeeded: bool, tokens: int, cached_tokens: int | None) -> None:
         usage: dict[str, Any] = {"prompt_tokens": self._prompt_tokens, "completion_tokens": tokens}
         usage["total_tokens"] = self._prompt_tokens + tokens
         if cached_tokens is not None:
             usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
-        if not self._ending.done():
-            self._ending.set_result((200 if good else 502, {"usage": usage}))
+        if not self.outcome.done():
+            self.outcome.set_result((200 if succeeded else 502, {"usage": usage}))
 
 
 class PickerClient:
     def __init__(self, address: str, timeout_s: float) -> None:
-        self._timeout_s, self._answered = timeout_s, 0.0
+        self._timeout_s, self._answered_at = timeout_s, 0.0
         self._channel = grpc.aio.insecure_channel(address, [*OPTIONS, ("grpc.max_reconnect_backoff_ms", 2000)])
         self._process = self._channel.stream_stream(
             f"/{SERVICE}/Process", _Request.SerializeToString, messages.ProcessingResponse.FromString
         )
-        self._talks: set[asyncio.Task[None]] = set()
+        self._streams: set[asyncio.Task[None]] = set()
 
     async def pick(self, model: str, tokens: Sequence[int], max_tokens: int, salt: str | None) -> Pick:
-        """A picker may hold requests back, so it is slow only once it has answered none for the time limit."""
+        """Wait for a choice. A picker may hold requests back, so it times out only if it answers no request at all."""
         fields = {"model": model, "token_ids": tokens, "sampling_params": {"max_tokens": max_tokens}}
-        body, pick = msgspec.json.encode(fields | ({"cache_salt": salt} if salt else {})), Pick(len(tokens))
-        began, picked = time.monotonic(), asyncio.get_running_loop().create_future()
-        self._talks.add(talk := asyncio.create_task(self._talk(body, pick, picked)))
-        talk.add_done_callback(self._talks.discard)
+        body = msgspec.json.encode(fields | ({"cache_salt": salt} if salt else {}))
+        pick = Pick(len(tokens))
+        began, answered = time.monotonic(), asyncio.get_running_loop().create_future()
+        self._streams.add(stream := asyncio.create_task(self._run_stream(body, pick, answered)))
+        stream.add_done_callback(self._streams.discard)
         try:
-            while not picked.done():
-                if (left_s := max(began, self._answered) + self._timeout_s - time.monotonic()) <= 0:
+            while not answered.done():
+                if (left_s := max(began, self._answered_at) + self._timeout_s - time.monotonic()) <= 0:
                     raise Unavailable(f"has answered nothing for {self._timeout_s:g} s")
-                await asyncio.wait([picked], timeout=left_s)
-            if fault := picked.result():
+                await asyncio.wait([answered], timeout=left_s)
+            if fault := answered.result():
                 raise Unavailable(fault)
         except BaseException:
-            talk.cancel()
+            stream.cancel()
             raise
         return pick
 
     async def close(self) -> None:
-        if self._talks:
-            await asyncio.wait(self._talks, timeout=0.5)  # for the last reports
-        for talk in self._talks:
-            talk.cancel()
+        if self._streams:
+            await asyncio.wait(self._streams, timeout=0.5)  # for the last reports
+        for stream in self._streams:
+            stream.cancel()
         await self._channel.close()
 
-    async def _talk(self, body: bytes, pick: Pick, picked: asyncio.Future[str | None]) -> None:
+    async def _run_stream(self, body: bytes, pick: Pick, answered: asyncio.Future[str | None]) -> None:
         call, fault = self._process(), "ended the stream without naming a replica"
         try:
             # A write to a stream that has ended fails without saying why; the read that follows does.
             with contextlib.suppress(asyncio.InvalidStateError):
-                await self._ask(call, body)
+                await self._send_request(call, body)
             while not pick.endpoint and (answer := await call.read()) is not grpc.aio.EOF:
                 if answer.HasField("immediate_response"):
                     refusal = answer.immediate_response
@@ -91,36 +92,35 @@ class PickerClient:
                     return
                 changes = answer.request_headers.response.header_mutation.set_headers
                 headers = read_headers(change.header for change in changes)
-                pick.endpoint, pick.prefiller = (
-                    headers.get(h, "").split(",")[0].strip() for h in (DESTINATION, PREFILLER)
-                )
+                pick.endpoint = headers.get(DESTINATION, "").split(",")[0].strip()
+                pick.prefiller = headers.get(PREFILLER, "").split(",")[0].strip()
             if pick.endpoint:
-                self._answered = time.monotonic()
-                picked.set_result(None)
-                await self._follow(call, pick)
+                self._answered_at = time.monotonic()
+                answered.set_result(None)
+                await self._send_outcome(call, pick)
         except grpc.RpcError as error:
             fault = f"cannot be reached ({error.code().name}: {error.details()})"
-        except asyncio.InvalidStateError:  # it wants to hear no more
+        except asyncio.InvalidStateError:  # the picker has ended the stream
             pass
         finally:
             call.cancel()
-            if not picked.done():
-                picked.set_result(fault)
+            if not answered.done():
+                answered.set_result(fault)
 
-    async def _ask(self, call: Any, body: bytes) -> None:
+    async def _send_request(self, call: Any, body: bytes) -> None:
         headers = {":method": "POST", ":path": PATH, "content-type": "application/json"}
         headers |= {"content-length": str(len(body)), "x-request-id": uuid.uuid4().hex}
         await call.write(_Request(request_headers={"headers": header_map(headers)}))
         for chunk, last in chunks(body):
             await call.write(_Request(request_body={"body": chunk, "end_of_stream": last}))
 
-    async def _follow(self, call: Any, pick: Pick) -> None:
-        reading = asyncio.create_task(_read_all(call))  # it sends the body back, and waits until that is read
+    async def _send_outcome(self, call: Any, pick: Pick) -> None:
+        reading = asyncio.create_task(_read_all(call))  # the picker echoes the body, and waits until that is read
         try:
-            status, reply = await pick._ending
+            status, response = await pick.outcome
             headers = {":status": str(status), "content-type": "application/json"}
             await call.write(_Request(response_headers={"headers": header_map(headers)}))
-            await call.write(_Request(response_body={"body": msgspec.json.encode(reply), "end_of_stream": True}))
+            await call.write(_Request(response_body={"body": msgspec.json.encode(response), "end_of_stream": True}))
             await call.done_writing()
             await asyncio.wait([reading], timeout=self._timeout_s)
         finally:

@@ -1,4 +1,4 @@
-"""Envoy's ext_proc messages, as llm-d's Endpoint Picker uses them. Both our client and our picker speak these."""
+"""Envoy's ext_proc messages, as llm-d's Endpoint Picker uses them. Our client and our own picker share these."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +23,6 @@ def read_headers(headers: Any) -> dict[str, str]:
 
 
 def chunks(body: bytes) -> list[tuple[bytes, bool]]:
-    """Each with whether it is the last."""
+    """Cut a body into chunks, each with whether it is the last."""
     starts = range(0, len(body) or 1, CHUNK_BYTES)
     return [(body[start : start + CHUNK_BYTES], start == starts[-1]) for start in starts]

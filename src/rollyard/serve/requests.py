@@ -1,4 +1,4 @@
-"""What the schedule needs to know of a request that only passes by, and of its reply."""
+"""Reads what the scheduler needs from a request that passes through the picker, and from its response."""
 
 import re
 import zlib
@@ -11,14 +11,14 @@ import numpy as np
 from rollyard.errors import InputError
 from rollyard.types import MAX_TOKEN_ID, Tokens, as_tokens
 
-USUAL_BUDGET = 4096  # for a request that states none
-BLOCK = 256
-REMEMBERED = 1 << 17
+DEFAULT_BUDGET = 4096  # for a request that states none
+BLOCK_TOKENS = 256
+MAX_PREFIXES = 1 << 17
 _COUNTS = re.compile(rb'"(completion_tokens|cached_tokens)": ?(\d{1,9})(?=\D)')
 
 
 def read_request(body: bytes) -> tuple[Tokens, int] | None:
-    """Its context and its budget, or None if it asks for no tokens. Four bytes of text stand for a token."""
+    """Return a request's context and budget, or None if it asks for no tokens. Four bytes of text count as a token."""
     try:
         fields = msgspec.json.decode(body, type=dict[str, Any])
         context = next(
@@ -33,40 +33,41 @@ def read_request(body: bytes) -> tuple[Tokens, int] | None:
         tokens = np.frombuffer(text, np.int32, len(text) // 4)
     settings = fields | (params if isinstance(params := fields.get("sampling_params"), dict) else {})
     limits = (settings.get(name) for name in ("max_tokens", "max_new_tokens", "max_completion_tokens"))
-    return tokens, next((min(n, MAX_TOKEN_ID) for n in limits if isinstance(n, int) and n > 0), USUAL_BUDGET)
+    return tokens, next((min(n, MAX_TOKEN_ID) for n in limits if isinstance(n, int) and n > 0), DEFAULT_BUDGET)
 
 
-class Usage:
-    """The last counts that a reply has named, however it is cut into pieces."""
+class UsageReader:
+    """Finds the latest token counts in a response, however it is cut into chunks."""
 
     def __init__(self) -> None:
         self.counts: dict[bytes, int] = {}
         self._tail = b""
 
     def read(self, chunk: bytes) -> None:
-        data, self._tail = self._tail + chunk, (self._tail + chunk[-40:])[-40:]
+        data = self._tail + chunk
+        self._tail = data[-40:]
         if b'_tokens"' in data:
             self.counts |= {name: int(count) for name, count in _COUNTS.findall(data)}
 
 
 class PrefixIndex:
-    """Where the context went that a new one goes on from, as an agent's next turn does."""
+    """Remembers which replica got each context, so that one that extends it, like an agent's next turn, can follow."""
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[tuple[int, int], int] = OrderedDict()
+        self._replicas: OrderedDict[tuple[int, int], int] = OrderedDict()
 
     def keys(self, tokens: Tokens) -> list[tuple[int, int]]:
         keys, checksum = [], 0
-        for end in range(BLOCK, len(tokens) + 1, BLOCK):
-            keys.append((end, checksum := zlib.crc32(tokens[end - BLOCK : end].data, checksum)))
+        for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+            keys.append((end, checksum := zlib.crc32(tokens[end - BLOCK_TOKENS : end].data, checksum)))
         return keys
 
-    def home(self, keys: list[tuple[int, int]]) -> int | None:
-        return next((self._homes[key] for key in reversed(keys) if key in self._homes), None)
+    def find(self, keys: list[tuple[int, int]]) -> int | None:
+        return next((self._replicas[key] for key in reversed(keys) if key in self._replicas), None)
 
-    def note(self, keys: list[tuple[int, int]], replica: int) -> None:
+    def record(self, keys: list[tuple[int, int]], replica: int) -> None:
         if keys:
-            self._homes[keys[-1]] = replica
-            self._homes.move_to_end(keys[-1])
-        if len(self._homes) > REMEMBERED:
-            self._homes.popitem(last=False)
+            self._replicas[keys[-1]] = replica
+            self._replicas.move_to_end(keys[-1])
+        if len(self._replicas) > MAX_PREFIXES:
+            self._replicas.popitem(last=False)

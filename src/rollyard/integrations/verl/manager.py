@@ -1,4 +1,4 @@
-"""verl's agent-loop manager and workers, with one scheduler of ours beside them."""
+"""Subclasses of verl's agent-loop manager and worker, which send every request through one scheduler actor."""
 
 import copy
 import functools
@@ -11,42 +11,44 @@ from verl.utils.tracking import Tracking
 from verl.workers.rollout.replica import TokenOutput
 
 from rollyard.errors import InputError, SetupError
-from rollyard.integrations.verl.balancer import Balancer
-from rollyard.integrations.verl.news import Settings
-from rollyard.integrations.verl.scheduler import Scheduler
+from rollyard.integrations.verl.balancer import BalancerProxy
+from rollyard.integrations.verl.messages import VerlSettings
+from rollyard.integrations.verl.scheduler import SchedulerActor
 from rollyard.schedule.choice import choose
 
 log = logging.getLogger("rollyard")
 OPTIONS = "actor_rollout_ref.rollout.custom.rollyard"
 
 
-class Worker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
-    def __init__(self, config: Any, llm_client: Any, *rest: Any, **named: Any) -> None:
+class AgentLoopWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
+    def __init__(self, config: Any, llm_client: Any, *args: Any, **kwargs: Any) -> None:
         scheduler, settings = llm_client.rollyard
-        self._balancer = llm_client._load_balancer = Balancer(scheduler, settings, TokenOutput)
-        super().__init__(config, llm_client, *rest, **named)
+        self._balancer = llm_client._load_balancer = BalancerProxy(scheduler, settings, TokenOutput)
+        super().__init__(config, llm_client, *args, **kwargs)
 
-    async def _run_agent_loop(self, *arguments: Any, **row: Any) -> Any:
+    async def _run_agent_loop(self, *args: Any, **row: Any) -> Any:
         with self._balancer.episode(str(row["uid"]), single=row["agent_name"] == "single_turn_agent"):
-            return await super()._run_agent_loop(*arguments, **row)
+            return await super()._run_agent_loop(*args, **row)
 
-    async def _agent_loop_postprocess(self, *arguments: Any, **row: Any) -> Any:
+    async def _agent_loop_postprocess(self, *args: Any, **row: Any) -> Any:
         self._balancer.end_episode(complete=True)  # before its reward, which may take long
-        return await super()._agent_loop_postprocess(*arguments, **row)
+        return await super()._agent_loop_postprocess(*args, **row)
 
 
 class AgentLoopManager(AgentLoopManagerTQ):  # type: ignore[misc]
-    def __init__(self, config: Any, llm_client: Any, *rest: Any, **named: Any) -> None:
-        settings, llm_client = _settings(config), copy.copy(llm_client)
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+    def __init__(self, config: Any, llm_client: Any, *args: Any, **kwargs: Any) -> None:
+        settings, llm_client = _read_settings(config), copy.copy(llm_client)
+        this_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), False
         )
-        actor: Any = ray.remote(Scheduler).options(num_cpus=0, max_concurrency=1_000_000, scheduling_strategy=here)
+        actor: Any = ray.remote(SchedulerActor).options(
+            num_cpus=0, max_concurrency=1_000_000, scheduling_strategy=this_node
+        )
         self._scheduler = actor.remote(llm_client._load_balancer, settings)
         self._started = self._scheduler.start.remote()
         llm_client.rollyard = self._scheduler, settings
-        super().__init__(config, llm_client, *rest, **named)
-        self.agent_loop_workers_class = ray.remote(Worker)
+        super().__init__(config, llm_client, *args, **kwargs)
+        self.agent_loop_workers_class = ray.remote(AgentLoopWorker)
         _add_to_logs(self._scheduler)
 
     async def _init_agent_loop_workers(self) -> None:
@@ -54,27 +56,28 @@ class AgentLoopManager(AgentLoopManagerTQ):  # type: ignore[misc]
         await self._started
 
     def generate_sequences(self, prompts: Any) -> None:
-        """The workers tokenize as they go, so the schedule is told how much is still to come."""
+        """Tell the scheduler how many samples are coming, because the workers submit them one by one."""
         rollout = self.rollout_config
         validates = "validate" in prompts and bool(prompts["validate"])
         ray.get(self._scheduler.expect.remote(len(prompts) * (rollout.val_kwargs.n if validates else rollout.n)))
         super().generate_sequences(prompts)
 
 
-def _settings(config: Any) -> Settings:
+def _read_settings(config: Any) -> VerlSettings:
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
     options = dict((rollout.get("custom") or {}).get("rollyard") or {})
     scheduler = str(options.pop("scheduler", "rollyard"))
     if options:
         raise InputError(f"{OPTIONS} has only the key scheduler, not {', '.join(options)}")
-    for unfit, what in [
+    for is_set, what in [
         (not config.trainer.use_v1, "trainer.use_v1=False: its legacy trainer takes another kind of manager"),
         (rollout.get("full_determinism"), "rollout.full_determinism: that needs verl's own routing"),
         (rollout.get("router_config_path"), "rollout.router_config_path: rollyard takes the router's place"),
     ]:
-        if unfit:
+        if is_set:
             raise SetupError(f"rollyard cannot run under verl with {what}")
-    relayed, (_, llmd) = None, choose(scheduler)
+    relay_defaults = None
+    _, llmd = choose(scheduler)
     if llmd and llmd.mode == "serving":
         lora = model.get("lora") or {}
         adapter = (model.get("lora_rank") or lora.get("rank")) and not lora.get("merge")
@@ -88,22 +91,31 @@ def _settings(config: Any) -> Settings:
                 "llmd-serving goes past verl's own servers, so it cannot serve asynchronous trainers, unmerged LoRA, "
                 "routing replay or verl's disaggregation: use llmd-picker"
             )
-        relayed = {"ignore_eos": bool(rollout.get("ignore_eos"))}
+        relay_defaults = {"ignore_eos": bool(rollout.get("ignore_eos"))}
     kind = "sglang" if "sglang" in rollout.name else "vllm"
-    return Settings(scheduler, kind, str(model.path), rollout.prompt_length, rollout.response_length, relayed)
+    return VerlSettings(
+        scheduler=scheduler,
+        kind=kind,
+        model=str(model.path),
+        prompt_length=rollout.prompt_length,
+        response_length=rollout.response_length,
+        relay_defaults=relay_defaults,
+    )
 
 
 def _add_to_logs(scheduler: Any) -> None:
-    """verl gives a manager no way to add metrics, so its logger asks for ours at each step."""
-    plain = getattr(Tracking.log, "__wrapped__", Tracking.log)
+    """Patch verl's logger to fetch our metrics at each step, as a manager has no other way to add any."""
+    original_log = getattr(Tracking.log, "__wrapped__", Tracking.log)
 
-    @functools.wraps(plain)
-    def with_ours(self: Any, data: dict[str, Any], *rest: Any, **named: Any) -> Any:
+    @functools.wraps(original_log)
+    def log_with_metrics(self: Any, data: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            figures = ray.get(scheduler.figures.remote(), timeout=10)
+            metrics = ray.get(scheduler.take_metrics.remote(), timeout=10)
         except ray.exceptions.RayError as error:
             log.warning("rollyard's figures are missing from this step: %s", error)
-            figures = {}
-        return plain(self, data | {f"rollyard/{name}": value for name, value in figures.items()}, *rest, **named)
+            metrics = {}
+        return original_log(
+            self, data | {f"rollyard/{name}": value for name, value in metrics.items()}, *args, **kwargs
+        )
 
-    Tracking.log = with_ours
+    Tracking.log = log_with_metrics

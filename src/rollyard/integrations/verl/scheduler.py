@@ -1,81 +1,88 @@
-"""The one schedule for all of verl's workers: a Ray actor.
+"""The Ray actor that schedules the requests of all of verl's workers.
 
-verl's own balancer stays the judge of which replicas are in the pool, since its trainers add and remove them there. It
-confirms each choice, and so also keeps its count of the requests in flight.
+verl's own balancer still decides which replicas are in the pool, because its trainers add and remove them there. It
+confirms each of our choices, and so also keeps its count of the requests in flight.
 """
 
 import asyncio
 import contextlib
-import itertools
-import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from rollyard.engines.base import Info
 from rollyard.errors import describe
-from rollyard.fleet.broker import Broker, Seat
-from rollyard.integrations.verl.news import Ask, Done, Grant, News, Settings
-from rollyard.integrations.verl.relay import Relay
+from rollyard.fleet.broker import Broker
+from rollyard.fleet.health import HealthEvent
+from rollyard.fleet.replica import Replica
+from rollyard.integrations.verl.messages import Grant, PlacementRequest, RequestEnded, VerlSettings, WorkerMessage
+from rollyard.integrations.verl.relay import GatewayRelay
 from rollyard.schedule import Ticket
 from rollyard.types import NO_TOKENS, Tokens
 
-log = logging.getLogger("rollyard")
-POOL_S = 0.5
+SYNC_INTERVAL_S = 0.5
 
 
 @dataclass(slots=True)
-class _Sample:
+class _ScheduledSample:
     prompt: Tokens
     requests: int = 0
-    task: asyncio.Task[None] | None = None
-    done: Done | None = None
+    task: asyncio.Task[None] | None = None  # holds the place of its present request
+    outcome: RequestEnded | None = None
 
 
-class Scheduler:
-    def __init__(self, balancer: Any, settings: Settings) -> None:
+class SchedulerActor:
+    """Its public methods are called by name through Ray, from the manager and from each worker's `BalancerProxy`."""
+
+    def __init__(self, balancer: Any, settings: VerlSettings) -> None:
         self._balancer, self._settings = balancer, settings
-        self._seats: dict[str, Seat] = {}
+        self._replicas: dict[str, Replica] = {}  # by verl's name for the server
         self._handles: dict[str, Any] = {}
-        self._samples: dict[int, _Sample] = {}
-        self._grants: defaultdict[str, asyncio.Queue[Grant]] = defaultdict(asyncio.Queue)
-        self._claims: list[tuple[str, asyncio.Future[bool]]] = []
+        self._samples: dict[int, _ScheduledSample] = {}
+        self._expected_samples = 0
+        self._grants: defaultdict[str, asyncio.Queue[Grant]] = defaultdict(asyncio.Queue)  # by worker
+        # What the next call to verl's balancer is to acquire and to release.
+        self._acquires: list[tuple[str, asyncio.Future[bool]]] = []
         self._releases: list[str] = []
-        self._changed, self._coming = asyncio.Event(), 0
+        self._sync_due = asyncio.Event()
 
     async def start(self) -> None:
-        self._broker = Broker(self._settings.scheduler, {}, judges=False)
-        self._relay = Relay(self._broker, self._settings) if self._settings.relayed is not None else None
-        await self._settle()
-        self._settling = asyncio.create_task(self._keep_settling())
+        settings = self._settings
+        info = Info(kind=settings.kind, models=(settings.model,))
+        self._broker = Broker(settings.scheduler, {}, judges=False, info=info)
+        self._relay = GatewayRelay(self._broker, settings) if settings.relay_defaults is not None else None
+        await self._sync()
+        self._syncer = asyncio.create_task(self._keep_syncing())
 
     async def expect(self, samples: int) -> None:
-        self._coming = samples
+        self._expected_samples = samples
         self._broker.policy.expect(samples)
 
-    async def tell(self, worker: str, news: list[News]) -> None:
-        """A worker makes one such call at a time."""
-        for item in news:
-            if (sample := self._samples.get(item.sample)) is None:
-                sample = self._samples[item.sample] = _Sample(NO_TOKENS)
-                self._coming = max(self._coming - 1, 0)
-            if isinstance(item, Ask):
-                sample.prompt, sample.done = sample.prompt if item.prompt is None else item.prompt, None
-                sample.task = asyncio.create_task(self._serve(worker, sample, sample.requests, item))
+    async def receive(self, worker: str, messages: list[WorkerMessage]) -> None:
+        """Handle a worker's messages in order. A worker makes one such call at a time."""
+        for message in messages:
+            if (sample := self._samples.get(message.sample)) is None:
+                sample = self._samples[message.sample] = _ScheduledSample(NO_TOKENS)
+                self._expected_samples = max(self._expected_samples - 1, 0)
+            if isinstance(message, PlacementRequest):
+                sample.prompt = sample.prompt if message.prompt is None else message.prompt
+                sample.outcome = None
+                sample.task = asyncio.create_task(self._hold_place(worker, sample, sample.requests, message))
                 sample.requests += 1
-            elif isinstance(item, Done) and sample.task:
-                sample.done = item
+            elif not isinstance(message, RequestEnded):
+                del self._samples[message.sample]
+                self._broker.close_sample(message.sample, message.complete)
+            elif sample.task:
+                sample.outcome = message
                 sample.task.cancel()
                 await asyncio.wait([sample.task])
-            elif not isinstance(item, Done):
-                del self._samples[item.sample]
-                self._broker.close_sample(item.sample, item.complete)
-        self._broker.policy.expect(self._coming)
+        self._broker.policy.expect(self._expected_samples)
 
-    async def grants(self, worker: str, known: list[str]) -> tuple[list[Grant], dict[str, Any]]:
-        """It waits for one. Returns also the handles that the worker lacks."""
+    async def next_grants(self, worker: str, known: list[str]) -> tuple[list[Grant], dict[str, Any]]:
+        """Wait for a worker's next grants, and return them with the server handles that it lacks."""
         queue = self._grants[worker]
-        found = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
-        return found, {name: handle for name, handle in self._handles.items() if name not in known}
+        grants = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+        return grants, {name: handle for name, handle in self._handles.items() if name not in known}
 
     async def relay(self, ids: list[int], params: dict[str, Any]) -> dict[str, Any] | None:
         assert self._relay
@@ -84,90 +91,98 @@ class Scheduler:
             output["extra_fields"]["global_steps"] = await server.__ray_call__.remote(lambda own: own.global_steps)
         return output
 
-    async def figures(self) -> dict[str, float]:
+    async def take_metrics(self) -> dict[str, float]:
         return self._broker.take_figures()
 
-    async def _serve(self, worker: str, sample: _Sample, request: int, ask: Ask) -> None:
-        """It holds the place until it is cancelled."""
-        budget = max(self._settings.response_length - ask.response_tokens, 1)
+    async def _hold_place(self, worker: str, sample: _ScheduledSample, number: int, request: PlacementRequest) -> None:
+        """Place a request on a server that verl's balancer confirms, and keep it there until this task is cancelled."""
+        context = NO_TOKENS if request.context is None else request.context
         try:
             while True:
-                ticket = Ticket(ask.sample, ask.group, sample.prompt, ask.response_tokens, budget, ask.last)
-                async with self._broker.place(
-                    ticket, lambda: NO_TOKENS if ask.context is None else ask.context
-                ) as place:
-                    name = next(name for name, seat in self._seats.items() if seat is place.seat)
-                    self._claims.append((name, claimed := asyncio.get_running_loop().create_future()))
-                    self._changed.set()
+                ticket = Ticket(
+                    sample=request.sample,
+                    group=request.group,
+                    prompt=sample.prompt,
+                    response_tokens=request.response_tokens,
+                    budget=max(self._settings.response_length - request.response_tokens, 1),
+                    last=request.last,
+                )
+                async with self._broker.place(ticket, lambda: context) as placement:
+                    name = next(name for name, replica in self._replicas.items() if replica is placement.seat)
+                    self._acquires.append((name, acquired := asyncio.get_running_loop().create_future()))
+                    self._sync_due.set()
                     try:
-                        if await claimed:
-                            self._grants[worker].put_nowait(Grant(ask.sample, request, name))
+                        if await acquired:
+                            self._grants[worker].put_nowait(Grant(request.sample, number, name))
                             await asyncio.Future()
                     finally:
-                        if claimed.done() and not claimed.cancelled() and claimed.result():
+                        if acquired.done() and not acquired.cancelled() and acquired.result():
                             self._releases.append(name)
-                            self._changed.set()
-                        if sample.done:
-                            _, place.tokens, place.cached_tokens, place.good = sample.done
+                            self._sync_due.set()
+                        if sample.outcome:
+                            _, placement.tokens, placement.cached_tokens, placement.good = sample.outcome
         except Exception as error:
-            self._grants[worker].put_nowait(Grant(ask.sample, request, "", describe(error)))
+            self._grants[worker].put_nowait(Grant(request.sample, number, error=describe(error)))
 
-    async def _keep_settling(self) -> None:
+    async def _keep_syncing(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(POOL_S):
-                    await self._changed.wait()
-            self._changed.clear()
+                async with asyncio.timeout(SYNC_INTERVAL_S):
+                    await self._sync_due.wait()
+            self._sync_due.clear()
             try:
-                await self._settle()
+                await self._sync()
             except Exception as error:
-                self._broker.release(f"verl's load balancer failed with {describe(error)}")
+                self._broker.fail_waiting(f"verl's load balancer failed with {describe(error)}")
 
-    async def _settle(self) -> None:
-        claims, releases, self._claims, self._releases = self._claims, self._releases, [], []
+    async def _sync(self) -> None:
+        """Send our acquires and releases to verl's balancer, and take over its list of servers."""
+        acquires, self._acquires = self._acquires, []
+        releases, self._releases = self._releases, []
         names: list[str] = []
         try:
-            names = await self._balancer.__ray_call__.remote(_settle, [name for name, _ in claims], releases)
-            if set(names) != {name for name, seat in self._seats.items() if seat.up}:
-                await self._set_pool(names)
+            names = await self._balancer.__ray_call__.remote(_update_counts, [name for name, _ in acquires], releases)
+            if set(names) != {name for name, replica in self._replicas.items() if replica.up}:
+                await self._set_servers(names)
         finally:
-            for name, claimed in claims:
-                if not claimed.done():
-                    claimed.set_result(name in names)
+            for name, acquired in acquires:
+                if not acquired.done():
+                    acquired.set_result(name in names)
                 elif name in names:
                     self._releases.append(name)
 
-    async def _set_pool(self, names: list[str]) -> None:
+    async def _set_servers(self, names: list[str]) -> None:
         async def add(name: str) -> None:
             kv_tokens = None
             with contextlib.suppress(Exception):  # verl starts vLLM without metrics
                 kv_tokens = await asyncio.wait_for(self._handles[name].__ray_call__.remote(_kv_tokens), 10)
-            self._seats[name] = await self._broker.add(name, kv_tokens)
+            self._replicas[name] = await self._broker.add(name, kv_tokens)
 
-        for name, seat in self._seats.items():
-            if seat.up and name not in names:
-                self._broker.set_up(seat, False)
+        pool = self._broker.pool
+        for name, replica in self._replicas.items():
+            if name not in names:
+                pool.mark(replica, HealthEvent.UNREACHABLE, "is not in verl's load balancer")
         self._handles |= await self._balancer.__ray_call__.remote(lambda balancer: balancer._servers)
         names = [name for name in names if name in self._handles]
-        await asyncio.gather(*map(add, itertools.filterfalse(self._seats.__contains__, names)))
-        for seat in (self._seats[name] for name in names):
-            if not seat.up:
-                self._broker.set_up(seat, True)
-        await self._broker.announce(self._settings.kind, self._settings.model)
+        await asyncio.gather(*(add(name) for name in names if name not in self._replicas))
+        for name in names:
+            pool.mark_up(self._replicas[name])
+        if self._broker.link:
+            await self._broker.link.announce()
 
 
-def _settle(balancer: Any, claims: list[str], releases: list[str]) -> list[str]:
-    """It runs in verl's balancer, which has no method that takes a given replica."""
+def _update_counts(balancer: Any, acquires: list[str], releases: list[str]) -> list[str]:
+    """Run inside verl's balancer, which has no method that acquires a given server. Return its servers' names."""
     for name in releases:
         balancer.release_server(name)
-    for name in claims:
+    for name in acquires:
         if name in balancer._inflight_requests:
             balancer._inflight_requests[name] += 1
     return balancer.get_all_servers()  # type: ignore[no-any-return]
 
 
 def _kv_tokens(server: Any) -> int | None:
-    """It runs in verl's vLLM server."""
+    """Run inside verl's vLLM server, and return the size of its KV cache."""
     with contextlib.suppress(AttributeError, TypeError):
         cache = server.engine.vllm_config.cache_config
         return int(cache.num_gpu_blocks * cache.block_size)

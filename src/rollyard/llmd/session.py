@@ -1,0 +1,130 @@
+"""Keeps llm-d informed of the replicas, and decides whether to ask it now or to fall back on our own policy."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from yarl import URL
+
+from rollyard.errors import SetupError, Stopped, Unavailable
+from rollyard.llmd.endpoints import Endpoint, resolve, write_endpoints
+from rollyard.schedule.choice import Llmd
+
+log = logging.getLogger("rollyard")
+BACKOFF_S = 5.0  # after a fault, before llm-d is asked again
+RETRY_S = 0.25  # the same, when there is nothing to fall back on
+FILE_RELOAD_S = 1.0  # the picker reads its endpoints file again within this time
+
+ReportOutcome = Callable[[bool, int, int | None], None]  # takes whether it succeeded, its tokens and its cached tokens
+
+
+class PickedReplica(NamedTuple):
+    replica: int
+    prefiller: int | None
+    report: ReportOutcome  # must be called, as that is how the picker counts the requests in flight
+
+
+class LlmdSession:
+    """Our side of one picker or gateway. `list_endpoints` gives the replicas that may get work."""
+
+    def __init__(self, setting: Llmd, list_endpoints: Callable[[], Sequence[Endpoint]]) -> None:
+        self.setting, self._list_endpoints = setting, list_endpoints
+        self._name = f"llm-d's {'picker' if setting.mode == 'picker' else 'gateway'} at {setting.address}"
+        self._client = None
+        if setting.mode == "picker":
+            from rollyard.llmd.client import PickerClient
+
+            self._client = PickerClient(setting.address, setting.timeout_s)
+        self._indices: dict[str, int] = {}  # of the replicas, by each address that the picker may name
+        self._model = self._fault = ""
+        self._failing_since: float | None = None
+        self._retry_at = self._announced_at = 0.0
+        self._fallbacks = 0
+        self._stale, self._announce_lock = asyncio.Event(), asyncio.Lock()
+        self._announcer = asyncio.create_task(self._keep_announcing())
+
+    @property
+    def knows_endpoints(self) -> bool:
+        """Whether llm-d has had the time to read the present list of replicas."""
+        is_written = self.setting.endpoints and not (self._stale.is_set() or self._announce_lock.locked())
+        return bool(is_written) and time.monotonic() > self._announced_at + FILE_RELOAD_S
+
+    def announce_soon(self) -> None:
+        self._stale.set()
+
+    async def announce(self) -> None:
+        async with self._announce_lock:
+            self._stale.clear()
+            endpoints = self._list_endpoints()
+            addresses = await asyncio.to_thread(lambda: [resolve(endpoint.url) for endpoint in endpoints])
+            self._indices = {}
+            for endpoint, (host, port) in zip(endpoints, addresses, strict=True):
+                self._indices[f"{host}:{port}"] = self._indices[f"{URL(endpoint.url).host}:{port}"] = endpoint.index
+            self._model = endpoints[0].model if endpoints else self._model
+            if path := self.setting.endpoints:
+                try:
+                    await asyncio.to_thread(write_endpoints, path, endpoints, addresses)
+                except OSError as error:
+                    raise SetupError(f"llm-d's endpoints file {path} cannot be written: {error}") from error
+            self._announced_at = time.monotonic()
+
+    async def _keep_announcing(self) -> None:
+        while await self._stale.wait():
+            try:
+                await self.announce()
+            except SetupError as error:
+                log.warning("%s", error)
+
+    async def is_usable(self) -> bool:
+        """Return False if our own policy is to take a request. If that is forbidden, wait, and in the end raise."""
+        if (wait_s := self._retry_at - time.monotonic()) <= 0:
+            return True
+        if self.setting.falls_back:
+            self._fallbacks += 1
+            return False
+        if self._failing_since is not None and time.monotonic() - self._failing_since >= self.setting.timeout_s:
+            raise Stopped(f"{self._name} {self._fault}, and the scheduler's setting has fallback=error")
+        await asyncio.sleep(wait_s)
+        return True
+
+    def record_failure(self, fault: str, since: float) -> None:
+        if self._failing_since is None:
+            self._failing_since = since
+            if self.setting.falls_back:
+                log.warning("%s %s; rollyard's own scheduler takes over until it is back", self._name, fault)
+        self._fault = fault
+        self._retry_at = time.monotonic() + (BACKOFF_S if self.setting.falls_back else RETRY_S)
+
+    def record_success(self) -> None:
+        if self._failing_since is not None and time.monotonic() >= self._retry_at:
+            self._failing_since = None
+            log.info("%s is back", self._name)
+
+    def take_fallbacks(self) -> int:
+        count, self._fallbacks = self._fallbacks, 0
+        return count
+
+    async def pick(self, tokens: Sequence[int], max_tokens: int, salt: str | None = None) -> PickedReplica | None:
+        """Ask the picker for a replica. Return None if our own policy is to take the request."""
+        assert self._client
+        while await self.is_usable():
+            began = time.monotonic()
+            try:
+                pick = await self._client.pick(self._model, tokens, max_tokens, salt)
+            except Unavailable as error:
+                self.record_failure(str(error), began)
+                continue
+            if pick.endpoint in self._indices:
+                self.record_success()
+                return PickedReplica(self._indices[pick.endpoint], self._indices.get(pick.prefiller), pick.report)
+            pick.report(False, 0, None)
+            self.record_failure(f"chose {pick.endpoint}, which is not a replica of ours that is up", began)
+        return None
+
+    async def close(self) -> None:
+        self._announcer.cancel()
+        await asyncio.wait([self._announcer])
+        if self._client:
+            await self._client.close()
