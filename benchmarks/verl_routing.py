@@ -60,7 +60,7 @@ class Server:
             token_ids=[FILLER] * want, **facts, extra_fields={"global_steps": 0, "num_cached_tokens": cached}
         )
 
-    async def figures(self):
+    async def stats(self):
         return self._ended, self._paced.replica.hit, self._paced.replica.asked
 
 

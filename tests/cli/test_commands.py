@@ -12,7 +12,7 @@ import typer
 
 from fake import rows
 from rollyard.cli import app
-from rollyard.store.output import read_about
+from rollyard.store.output import read_header
 
 ROOT = Path(__file__).resolve().parents[2]
 COLUMNS = (
@@ -32,7 +32,7 @@ def test_the_main_job_on_the_embedded_engine_and_show(cli, model, tmp_path):
     report = cli("run", ROOT / "examples/arithmetic.jsonl", "--model", model, *job, "--out", "new/out.parquet")
     assert all(name in report for name in ("6 from 3 prompts", "pass@2", "truncated", "of prompt tokens", "tokens/s"))
     assert "\x1b" not in report and " ".join(pq.read_schema(tmp_path / "new/out.parquet").names) == COLUMNS
-    about = read_about(tmp_path / "new/out.parquet")
+    about = read_header(tmp_path / "new/out.parquet")
     assert (about["format"], about["settings"]["seed"], about["timeline"][0]["event"]) == (2, 4, "up")
     page = cli(
         "show", "new/out.parquet", "--row", 1, "--sample", 1, env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}

@@ -16,12 +16,12 @@ async def test_an_abort_reaches_the_replica_that_has_the_request_after_the_repli
     engines = make_engines([idle.url, busy.url], None, None, {})
     await asyncio.gather(*(engine.start() for engine in engines))
     gateway, out = Gateway(busy.url), Output()
-    gateway.front(engines[:1])
+    gateway.set_replicas(engines[:1])
     request = Request("id", np.array([5], np.int32), Sampling(ignore_eos=True), max_tokens=900, sample_seed=0)
     generating = asyncio.create_task(gateway.generate(request, out))
     while not (out.tokens or generating.done()):
         await asyncio.sleep(0.01)
-    gateway.front(engines)
+    gateway.set_replicas(engines)
     await gateway.abort(request.id)
     await generating
     await asyncio.gather(*(engine.close() for engine in (gateway, *engines)))

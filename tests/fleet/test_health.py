@@ -132,7 +132,7 @@ def test_episodes_that_start_one_by_one_are_spread_and_each_stays_on_its_replica
         return homes
 
     homes = in_virtual_time(run())
-    assert scheduler != "rollyard" or policy.ledger.model.timings, "the policy has fitted its costs"
+    assert scheduler != "rollyard" or policy.state.model.timings, "the policy has fitted its costs"
     assert len(homes) == 200 and all(len(home) == 1 for home in homes)
     counts = collections.Counter(map(min, homes))
     assert all(35 <= counts[name] <= 65 for name in "abcd")
@@ -155,7 +155,7 @@ async def test_requests_that_were_cancelled_or_failed_leave_no_load_behind(fake,
         await until(lambda: all(replica.up for replica in fleet.pool.replicas))
         assert not any(replica.requests.open for replica in fleet.pool.replicas)
         if scheduler == "rollyard":
-            assert not any(state.requests or state.claims for state in fleet.policy.ledger.replicas)
+            assert not any(state.requests or state.claims for state in fleet.policy.state.replicas)
         else:
             assert not any(fleet.policy.in_flight.values())
         batch = await yard.generate(rows(200)[100:], sampling=LONG)

@@ -131,11 +131,11 @@ def test_what_a_reward_changes_is_changed_once_for_the_caller(yard, own_module, 
 
 
 def test_a_reward_that_cannot_be_copied_exactly_runs_in_the_caller(yard):
-    class Judge:
+    class CodeChecker:
         def score(self):
             return os.getpid()
 
     lock, large = threading.Lock(), np.zeros(1 << 20)
-    for reward in (Judge().score, lambda: lock and os.getpid(), lambda: large.size and os.getpid()):
+    for reward in (CodeChecker().score, lambda: lock and os.getpid(), lambda: large.size and os.getpid()):
         assert yard.generate(rows(1), reward=reward).samples[0].reward == os.getpid()
     assert yard.generate(rows(1), reward=lambda: os.getpid()).samples[0].reward != os.getpid()

@@ -99,6 +99,6 @@ def test_each_ticket_starts_once_where_it_may_and_nothing_is_left_behind(name, s
         decide()
     assert not waiting
     if isinstance(policy, Planner):
-        pool = policy.ledger
+        pool = policy.state
         assert not np.any([pool.kv_tokens, pool.num_seqs, pool.work_s, [state.requests for state in pool.replicas]])
         assert policy.review_s is None

@@ -12,7 +12,7 @@ import families
 from fake import assert_exact
 from rollyard import AsyncYard
 from rollyard.store.journal import Journal
-from rollyard.store.output import read_about
+from rollyard.store.output import read_header
 from rollyard.yard.runtime import allow_sockets
 from scripted import Actor
 from serving import GatewayClient, address, samples_in, serving, user
@@ -190,7 +190,7 @@ async def test_the_command_keeps_a_finish_through_kill_9_and_closes_its_output_o
             process.send_signal(ending)
             said = "".join(process.communicate())
     assert process.returncode == 0 and "2 from 1 prompts" in said and os.listdir(tmp_path) == [out.name]
-    assert "a-secret" not in said + str(read_about(out))
+    assert "a-secret" not in said + str(read_header(out))
     async with serving(plain[1](), out, mode="resume") as served:
         await served.say("added", [user("Go.")])
         assert (await served.finish("added", reward=0, group="g"))["sample"] == 2

@@ -11,7 +11,7 @@ from fake import assert_exact
 from rollyard import InputError
 from rollyard.chat.images import from_png
 from rollyard.store.journal import Journal
-from rollyard.store.output import read_about, read_records, write_output
+from rollyard.store.output import read_header, read_records, write_output
 from rollyard.store.records import flatten, restore
 from tiny_vision import picture
 
@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 @pytest.mark.parametrize("name", ["output-1.parquet", "output-1.jsonl"])
 def test_format_1_of_the_output(name):
     records = list(read_records(FIXTURES / name))
-    assert read_about(FIXTURES / name)["settings"]["n"] == 2
+    assert read_header(FIXTURES / name)["settings"]["n"] == 2
     assert [(r.row, r.sample, r.reward, bool(r.error)) for r in records] == [
         (row, sample, None if row == 1 else 0.5, row == 1) for row in range(3) for sample in range(2)
     ]
@@ -80,15 +80,15 @@ def test_a_newer_or_foreign_file_is_refused(tmp_path):
     ):
         (tmp_path / "a.jsonl").write_text(text)
         with pytest.raises(InputError, match=message):
-            read_about(tmp_path / "a.jsonl")
+            read_header(tmp_path / "a.jsonl")
 
 
 def test_an_output_that_has_only_its_journal_is_called_unfinished(tmp_path):
     with pytest.raises(InputError, match="no such file"):
-        read_about(tmp_path / "a.parquet")
+        read_header(tmp_path / "a.parquet")
     (tmp_path / "a.parquet.journal").touch()
     with pytest.raises(InputError, match=r"is not finished.*--resume"):
-        read_about(tmp_path / "a.parquet")
+        read_header(tmp_path / "a.parquet")
 
 
 @pytest.mark.parametrize("name", ["output-1.parquet", "output-2.parquet"])

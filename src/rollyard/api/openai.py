@@ -211,7 +211,7 @@ class Completions(_OpenAi):
         changes, given = self._read_options(parsed, chat, model), parsed.prompt
         prompts: list[Any] = [given] if isinstance(given, str) or all(type(p) is int for p in given) else given
         if len(prompts) * self.n > MAX_CHOICES:
-            raise InputError(f"a request may ask for at max_tokens {MAX_CHOICES} completions")
+            raise InputError(f"a request may ask for at most {MAX_CHOICES} completions")
         self.requests = [
             ChatRequest(text=p) if isinstance(p, str) else ChatRequest(tokens=as_tokens(p)) for p in prompts
         ]

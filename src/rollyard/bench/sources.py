@@ -15,7 +15,7 @@ from rollyard.bench.workload import Step, Workload, tasks_from_prompts
 from rollyard.errors import InputError
 from rollyard.schedule.costs import FIRST_GUESS, Costs
 from rollyard.seeds import digest
-from rollyard.store.output import is_output, read_about, read_records
+from rollyard.store.output import is_output, read_header, read_records
 from rollyard.store.records import Record
 from rollyard.types import Tokens
 
@@ -82,7 +82,7 @@ def _steps(record: Record) -> list[Step]:
 
 def read_recorded_run(path: Path) -> RecordedRun:
     """Read an output file. Each segment after a sample's first becomes a sample of its own."""
-    about, spans = read_about(path), []
+    about, spans = read_header(path), []
     groups: dict[int, tuple[Tokens, list[list[Step]]]] = {}
     for record in read_records(path):
         if steps := _steps(record):

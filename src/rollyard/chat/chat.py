@@ -49,7 +49,7 @@ class Chat:
         self._user_escaper = Escaper(special_texts)
         # A tool's result must not hold the other added tokens that the template uses either, like Qwen's <think>.
         markers = {token for token in self._added.values() if token.strip() and token in self.template.source}
-        self.tool_guard = Escaper(special_texts | markers)
+        self.escape_tool_output = Escaper(special_texts | markers)
 
     @cached_property
     def vision(self) -> Vision:
@@ -70,7 +70,7 @@ class Chat:
                 return whole[len(head) :]
         return self.encode(text)
 
-    def encode_seamed(self, text: str, last_token: int | None = None) -> Tokens:
+    def encode_escaped(self, text: str, last_token: int | None = None) -> Tokens:
         """Encode text that an `Escaper` may have changed, one piece at a time between its token breaks."""
         first, *others = text.split(TOKEN_BREAK)
         head = self.encode(first) if last_token is None else self.encode_after(last_token, first)
@@ -98,15 +98,15 @@ class Chat:
         self, last_token: int, calls: Sequence[ToolCall], messages: list[Message], tools: list[Schema] | None
     ) -> Encoded:
         """Encode what the template puts between a model's turn, which ended in `last_token`, and its next turn."""
-        messages = list(map(self.guarded, messages))
+        messages = list(map(self.escaped, messages))
         text = self.template.after_turn(self._added.get(last_token), calls, messages, tools)
-        return self.with_images(self.encode_seamed(text, last_token), messages)
+        return self.with_images(self.encode_escaped(text, last_token), messages)
 
-    def guarded(self, message: Message) -> Message:
+    def escaped(self, message: Message) -> Message:
         """Escape the special tokens in a user's or a tool's message, so that its text cannot end or forge a turn."""
         if message["role"] in ("assistant", "system"):
             return message
-        escape = self.tool_guard if message["role"] == "tool" else self._user_escaper
+        escape = self.escape_tool_output if message["role"] == "tool" else self._user_escaper
         named = {key: escape(message[key]) for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
         return message | named | {"content": map_text(message["content"], escape)}
 

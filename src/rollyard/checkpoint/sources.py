@@ -22,7 +22,7 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def parts_of(source: Any, owner: int = 0) -> TensorSource:
+def open_source(source: Any, owner: int = 0) -> TensorSource:
     """Open a model, named tensors or a folder. If it is sharded, every rank calls this, and `owner` gets it all."""
     if isinstance(source, TensorSource):
         return source

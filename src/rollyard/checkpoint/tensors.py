@@ -19,7 +19,7 @@ class TensorSource:
     has_stored_names: bool = False  # its names are those of a checkpoint, and not of a module
     collective: bool = False  # every rank must iterate over `tensors`
     padded: Collection[str] = ()  # tensors that may have more rows than the vocabulary
-    lent: bool = False  # the other ranks are iterating over it now
+    all_ranks_read: bool = False  # the other ranks are iterating over it now
     config: Any = None  # of the transformers model that it is from
 
 

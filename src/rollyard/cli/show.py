@@ -25,9 +25,9 @@ def show(
 
     from rollyard.metrics.summary import Summary
     from rollyard.report.sample import render
-    from rollyard.store.output import read_about, read_records
+    from rollyard.store.output import read_header, read_records
 
-    header = read_about(out)
+    header = read_header(out)
     if summary:
         print("\n".join(Summary.of(read_records(out)).lines()))
         return

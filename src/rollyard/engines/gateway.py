@@ -16,7 +16,7 @@ class Gateway(HttpEngine):
     _replicas: list[HttpEngine]
     _adapter: HttpEngine  # a copy of the first replica's, which sends to the proxy
 
-    def front(self, engines: Sequence[Engine]) -> None:
+    def set_replicas(self, engines: Sequence[Engine]) -> None:
         """Set the replicas behind the proxy. Call it before the first request."""
         adapters = [engine.adapter if isinstance(engine, DetectedServer) else engine for engine in engines]
         if replicas := [adapter for adapter in adapters if isinstance(adapter, HttpEngine)]:

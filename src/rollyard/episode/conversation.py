@@ -224,9 +224,9 @@ class Conversation:
             return Encoded(chat.encode(request.text or "", as_start=True))
         if not chat.has_template:
             raise InputError(f"{chat.name} has no chat template: start rollyard with --chat-template FILE")
-        text = chat.template.render(list(map(chat.guarded, request.messages)), request.tools, announce=True)
+        text = chat.template.render(list(map(chat.escaped, request.messages)), request.tools, announce=True)
         self._check_size(text)
-        return chat.with_images(chat.encode_seamed(text), request.messages)
+        return chat.with_images(chat.encode_escaped(text), request.messages)
 
     def _check_size(self, text: str) -> None:
         """Refuse a text that is far too long, without tokenizing it."""

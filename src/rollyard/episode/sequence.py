@@ -67,8 +67,8 @@ class TokenSequence:
         chat, last = self.require_chat("call_tools"), int(self.current.response[-1])
         if last in chat.special or not isinstance(message["content"], str):
             return self.append_messages([message])
-        text = chat.tool_guard(message["content"])
-        self.append(Encoded(chat.encode_seamed(f"\n\n<{tag}>{text}</{tag}>\n\n", last)))
+        text = chat.escape_tool_output(message["content"])
+        self.append(Encoded(chat.encode_escaped(f"\n\n<{tag}>{text}</{tag}>\n\n", last)))
         return self.current.messages.append(message)
 
     def encode_messages(self, turn_follows: bool) -> None:
@@ -96,9 +96,9 @@ class TokenSequence:
         if not messages:
             raise InputError("a context needs at least one message")
         own = prompt.messages or ()  # the row's messages are encoded as they were at first
-        guarded = [message if message in own else chat.guarded(message) for message in messages]
+        guarded = [message if message in own else chat.escaped(message) for message in messages]
         text = chat.template.render(guarded, prompt.tools, announce=bool(prompt.offered))
-        self.begin_segment(chat.with_images(chat.encode_seamed(text), messages), messages)
+        self.begin_segment(chat.with_images(chat.encode_escaped(text), messages), messages)
 
     def begin_segment(self, prompt: Encoded, messages: list[Message]) -> None:
         previous, self.current = self.current, Transcript(prompt.tokens, prompt.images, messages)
@@ -126,7 +126,7 @@ class TokenSequence:
             return text
 
         def fits(chars: int) -> bool:
-            return len(chat.encode_seamed(chat.tool_guard(kept(chars)))) <= limit
+            return len(chat.encode_escaped(chat.escape_tool_output(kept(chars)))) <= limit
 
         def kept(chars: int) -> str:
             return text if chars >= len(text) else f"{text[: (chars + 1) // 2]}{mark}{text[len(text) - chars // 2 :]}"

@@ -27,10 +27,10 @@ from rollyard.types import Tokens
 class Placement:
     """The replica for one request. Its sender fills in the other fields as it learns them."""
 
-    seat: Replica
+    replica: Replica
     tokens: int = 0
     cached_tokens: int | None = None
-    good: bool = False
+    succeeded: bool = False
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class _BrokerTotals:
 class Broker:
     """Schedules over a pool of its own, and must be made in a running event loop.
 
-    With `judges`, the health monitor decides which replicas are up. Otherwise the caller marks them in `pool`.
+    With `monitors_health`, the health monitor decides which replicas are up. Otherwise the caller marks them in `pool`.
     `info` describes the replicas to llm-d, in place of what they say themselves.
     """
 
@@ -54,7 +54,7 @@ class Broker:
         self,
         scheduler: str | Policy,
         options: Mapping[str, Any],
-        judges: bool,
+        monitors_health: bool,
         pool_wait_s: float = math.inf,
         info: Info | None = None,
     ) -> None:
@@ -63,9 +63,11 @@ class Broker:
             backend=None, options=options, timeouts=Timeouts(pool_s=pool_wait_s), probe=False, llmd=llmd
         )
         self.pool = Pool([], config, self._on_replica_change)
-        self.link = LlmdSession(llmd, lambda: endpoints_of(self.pool, info)) if llmd else None
+        self.llmd = LlmdSession(llmd, lambda: endpoints_of(self.pool, info)) if llmd else None
         self._dispatcher = Dispatcher(self.policy)
-        self._monitor = HealthMonitor(self.pool, self.policy, self.fail_waiting, "polling" if judges else "external")
+        self._monitor = HealthMonitor(
+            self.pool, self.policy, self.fail_waiting, "polling" if monitors_health else "external"
+        )
         self._monitor.start()
         self._default_kv_tokens: dict[Replica, int | None] = {}
         self._totals = _BrokerTotals()
@@ -79,8 +81,8 @@ class Broker:
         self._default_kv_tokens[replica] = default_kv_tokens
         await self._monitor.poll(replica)
         self._monitor.watch(replica)
-        if self.link and replica.up:
-            await self.link.announce()
+        if self.llmd and replica.up:
+            await self.llmd.announce()
         return replica
 
     @contextlib.asynccontextmanager
@@ -88,8 +90,8 @@ class Broker:
         """Hold a place on a replica while a request runs. `close_sample` must follow a sample's last request."""
         began, picked = time.monotonic(), None
         ticket.watched = ticket.movable = False
-        if self.link and self.link.setting.mode == "picker" and self.serving:
-            picked = await self.link.pick(context().tolist(), ticket.budget)
+        if self.llmd and self.llmd.config.mode == "picker" and self.serving:
+            picked = await self.llmd.pick(context().tolist(), ticket.budget)
         placement = None
         try:
             if picked:
@@ -97,13 +99,13 @@ class Broker:
             elif reason := await self._dispatcher.submit(ticket):
                 raise Stopped(reason)
             placement = Placement(self.pool.replicas[picked.replica if picked else ticket.replica or 0])
-            self._record_start(placement.seat, time.monotonic() - began)
+            self._record_start(placement.replica, time.monotonic() - began)
             yield placement
         finally:
             if placement:
                 self._record_end(ticket, placement)
             if picked and placement:
-                picked.report(placement.good, placement.tokens, placement.cached_tokens)
+                picked.report(placement.succeeded, placement.tokens, placement.cached_tokens)
             else:
                 self._dispatcher.finish(ticket, placement.cached_tokens if placement else None)
 
@@ -114,7 +116,7 @@ class Broker:
         """Raise `Stopped` in every request that waits for a replica."""
         self._dispatcher.fail_waiting(reason)
 
-    def take_figures(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         """Return the metrics since the last call."""
         totals, self._totals = self._totals, _BrokerTotals()
         replicas = len(self.serving)
@@ -125,20 +127,20 @@ class Broker:
             metrics["cache_hit_rate"] = totals.cached_tokens / totals.prompt_tokens
         if tokens := totals.tokens.total():
             metrics["busiest_over_mean"] = max(totals.tokens.values()) * max(replicas, len(totals.tokens)) / tokens
-        if self.link:
-            metrics["llmd_fallbacks"] = self.link.take_fallbacks()
+        if self.llmd:
+            metrics["llmd_fallbacks"] = self.llmd.take_fallbacks()
         return metrics
 
     async def close(self) -> None:
         self.fail_waiting("the scheduler is closing")
         await self._monitor.close()
-        if self.link:
-            await self.link.close()
+        if self.llmd:
+            await self.llmd.close()
 
     def _on_replica_change(self, replica: Replica) -> None:
         self._dispatcher.update_replica(replica, "both", self._default_kv_tokens[replica])
-        if self.link:
-            self.link.announce_soon()
+        if self.llmd:
+            self.llmd.announce_soon()
 
     def _record_start(self, replica: Replica, wait_s: float) -> None:
         self._monitor.record_unseen_start(replica)
@@ -147,9 +149,9 @@ class Broker:
         self._totals.max_wait_s = max(self._totals.max_wait_s, wait_s)
 
     def _record_end(self, ticket: Ticket, placement: Placement) -> None:
-        self._monitor.record_unseen_end(placement.seat, placement.good)
+        self._monitor.record_unseen_end(placement.replica, placement.succeeded)
         ticket.made = placement.tokens
-        self._totals.tokens[placement.seat] += placement.tokens
+        self._totals.tokens[placement.replica] += placement.tokens
         if placement.cached_tokens is not None:
             self._totals.prompt_tokens += len(ticket.prompt) + ticket.response_tokens
             self._totals.cached_tokens += placement.cached_tokens

@@ -7,7 +7,7 @@ from typing import Any
 from rollyard.engines.base import Engine
 from rollyard.engines.registry import make_engines
 from rollyard.fleet.stalls import Timeouts
-from rollyard.schedule.choice import Llmd
+from rollyard.schedule.choice import LlmdConfig
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,7 @@ class FleetConfig:
     options: Mapping[str, Any]
     timeouts: Timeouts
     probe: bool
-    llmd: Llmd | None
+    llmd: LlmdConfig | None
     urls: Sequence[str | None] = ()  # by replica index; None for an engine that was given as an object
     listed: dict[str, list[str]] = field(default_factory=dict)  # the URLs that each file or DNS name last listed
 

@@ -15,7 +15,7 @@ from yarl import URL
 from rollyard.engines.http import normal_url
 from rollyard.engines.registry import SOURCE
 from rollyard.errors import InputError, SetupError
-from rollyard.process.usercode import in_thread
+from rollyard.process.threads import in_thread
 
 log = logging.getLogger("rollyard")
 FILE_INTERVAL_S, DNS_INTERVAL_S = 0.25, 2.0

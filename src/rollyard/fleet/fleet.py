@@ -91,7 +91,7 @@ class Fleet:
             self._llmd = LlmdRouter(llmd, self.pool, self._monitor)
             await self._llmd.session.announce()
 
-    async def figures(self) -> FleetStats:
+    async def stats(self) -> FleetStats:
         replicas = [ReplicaStats.of(replica) for replica in self.pool.replicas_and_gateway if not replica.has_left]
         version, waiting = self.pool.versions.version, self._dispatcher.waiting
         return FleetStats(version=version, waiting=waiting, tokens=self.tokens, replicas=replicas)

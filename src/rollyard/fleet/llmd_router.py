@@ -12,7 +12,7 @@ from rollyard.fleet.progress import TurnProgress
 from rollyard.fleet.replica import Replica
 from rollyard.llmd.endpoints import Endpoint
 from rollyard.llmd.session import LlmdSession, ReportOutcome
-from rollyard.schedule.choice import Llmd
+from rollyard.schedule.choice import LlmdConfig
 
 
 def endpoints_of(pool: Pool, info: Info | None = None) -> list[Endpoint]:
@@ -25,7 +25,7 @@ def endpoints_of(pool: Pool, info: Info | None = None) -> list[Endpoint]:
 
 
 class LlmdRouter:
-    def __init__(self, config: Llmd, pool: Pool, monitor: HealthMonitor) -> None:
+    def __init__(self, config: LlmdConfig, pool: Pool, monitor: HealthMonitor) -> None:
         if unfit := [replica.name for replica in pool.members if not replica.name.startswith("http")]:
             raise SetupError(f"llm-d can only choose among servers, and {unfit[0]} is none: pass their URLs")
         self._pool, self._monitor = pool, monitor
@@ -78,4 +78,4 @@ class LlmdRouter:
 
     def _update_gateway(self) -> None:
         if self._gateway:
-            self._gateway.front([r.engine for r in self._pool.replicas if r.takes_work and r.role != "prefill"])
+            self._gateway.set_replicas([r.engine for r in self._pool.replicas if r.takes_work and r.role != "prefill"])

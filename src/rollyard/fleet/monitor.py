@@ -108,7 +108,7 @@ class HealthMonitor:
         """Return each replica's time for the same work. Only our own policy can allow for how much work each has."""
         timed = [r for r in self._pool.replicas if r.takes_work and r.requests.stalls.step_s and r.role != "prefill"]
         if isinstance(self._policy, Planner):
-            return {r.index: float(self._policy.ledger.model.slowness[r.index]) for r in timed}
+            return {r.index: float(self._policy.state.model.slowness[r.index]) for r in timed}
         return {r.index: r.requests.stalls.step_s or 0.0 for r in timed if r.requests.open}
 
     async def _watch_requests(self, replica: Replica) -> None:

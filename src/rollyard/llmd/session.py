@@ -10,7 +10,7 @@ from yarl import URL
 
 from rollyard.errors import SetupError, Stopped, Unavailable
 from rollyard.llmd.endpoints import Endpoint, resolve, write_endpoints
-from rollyard.schedule.choice import Llmd
+from rollyard.schedule.choice import LlmdConfig
 
 log = logging.getLogger("rollyard")
 BACKOFF_S = 5.0  # after a fault, before llm-d is asked again
@@ -29,14 +29,14 @@ class PickedReplica(NamedTuple):
 class LlmdSession:
     """Our side of one picker or gateway. `list_endpoints` gives the replicas that may get work."""
 
-    def __init__(self, setting: Llmd, list_endpoints: Callable[[], Sequence[Endpoint]]) -> None:
-        self.setting, self._list_endpoints = setting, list_endpoints
-        self._name = f"llm-d's {'picker' if setting.mode == 'picker' else 'gateway'} at {setting.address}"
+    def __init__(self, config: LlmdConfig, list_endpoints: Callable[[], Sequence[Endpoint]]) -> None:
+        self.config, self._list_endpoints = config, list_endpoints
+        self._name = f"llm-d's {'picker' if config.mode == 'picker' else 'gateway'} at {config.address}"
         self._client = None
-        if setting.mode == "picker":
+        if config.mode == "picker":
             from rollyard.llmd.client import PickerClient
 
-            self._client = PickerClient(setting.address, setting.timeout_s)
+            self._client = PickerClient(config.address, config.timeout_s)
         self._indices: dict[str, int] = {}  # of the replicas, by each address that the picker may name
         self._model = self._fault = ""
         self._failing_since: float | None = None
@@ -48,7 +48,7 @@ class LlmdSession:
     @property
     def knows_endpoints(self) -> bool:
         """Whether llm-d has had the time to read the present list of replicas."""
-        is_written = self.setting.endpoints and not (self._stale.is_set() or self._announce_lock.locked())
+        is_written = self.config.endpoints and not (self._stale.is_set() or self._announce_lock.locked())
         return bool(is_written) and time.monotonic() > self._announced_at + FILE_RELOAD_S
 
     def announce_soon(self) -> None:
@@ -63,7 +63,7 @@ class LlmdSession:
             for endpoint, (host, port) in zip(endpoints, addresses, strict=True):
                 self._indices[f"{host}:{port}"] = self._indices[f"{URL(endpoint.url).host}:{port}"] = endpoint.index
             self._model = endpoints[0].model if endpoints else self._model
-            if path := self.setting.endpoints:
+            if path := self.config.endpoints:
                 try:
                     await asyncio.to_thread(write_endpoints, path, endpoints, addresses)
                 except OSError as error:
@@ -81,10 +81,10 @@ class LlmdSession:
         """Return False if our own policy is to take a request. If that is forbidden, wait, and in the end raise."""
         if (wait_s := self._retry_at - time.monotonic()) <= 0:
             return True
-        if self.setting.falls_back:
+        if self.config.falls_back:
             self._fallbacks += 1
             return False
-        if self._failing_since is not None and time.monotonic() - self._failing_since >= self.setting.timeout_s:
+        if self._failing_since is not None and time.monotonic() - self._failing_since >= self.config.timeout_s:
             raise Stopped(f"{self._name} {self._fault}, and the scheduler's setting has fallback=error")
         await asyncio.sleep(wait_s)
         return True
@@ -92,10 +92,10 @@ class LlmdSession:
     def record_failure(self, fault: str, since: float) -> None:
         if self._failing_since is None:
             self._failing_since = since
-            if self.setting.falls_back:
+            if self.config.falls_back:
                 log.warning("%s %s; rollyard's own scheduler takes over until it is back", self._name, fault)
         self._fault = fault
-        self._retry_at = time.monotonic() + (BACKOFF_S if self.setting.falls_back else RETRY_S)
+        self._retry_at = time.monotonic() + (BACKOFF_S if self.config.falls_back else RETRY_S)
 
     def record_success(self) -> None:
         if self._failing_since is not None and time.monotonic() >= self._retry_at:

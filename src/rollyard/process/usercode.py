@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Any
 
 from rollyard.errors import InputError, describe
-from rollyard.process.threads import in_thread as in_thread
 
 __path__: list[str] = []  # makes this module a package
 FILE_PREFIX = f"{__name__}.file_"

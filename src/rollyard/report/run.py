@@ -15,7 +15,7 @@ import numpy as np
 
 from rollyard.errors import InputError
 from rollyard.seeds import mix
-from rollyard.store.output import read_about, read_records
+from rollyard.store.output import read_header, read_records
 from rollyard.store.records import Record
 from rollyard.types import Event
 
@@ -163,7 +163,7 @@ class _Selection:
 
 def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> RunData:
     """Read an output. Keep the samples of `rows`, and about `tokens` tokens of failed, long and random samples."""
-    run = RunData(path=path, header=read_about(path))
+    run = RunData(path=path, header=read_header(path))
     failed, longest = _Selection(tokens / 8, SHOWN_ERRORS), _Selection(tokens / 8, SHOWN_LONGEST)
     random = _Selection(tokens * 3 / 4)
     prompt = b""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollyard.rewards.calls import CopyResult, LoadedCopy, RewardCopy, ThreadCaller
 from rollyard.rewards.processes import RewardProcessPool
-from rollyard.rewards.programs import Judge
+from rollyard.rewards.programs import CodeChecker
 
 
 class ExecutorConfig(NamedTuple):
@@ -19,17 +19,17 @@ class RewardExecutor:
         self._config = config
         self._processes, self._threads = RewardProcessPool(config.timeout_s), ThreadCaller(config.timeout_s)
         self._loaded: LoadedCopy | None = None
-        self._judge: Judge | None = None
+        self._code_checker: CodeChecker | None = None
 
     @property
-    def judge(self) -> Judge:
-        self._judge = self._judge or Judge(self._config.sandbox)
-        return self._judge
+    def code_checker(self) -> CodeChecker:
+        self._code_checker = self._code_checker or CodeChecker(self._config.sandbox)
+        return self._code_checker
 
     async def call(self, copy: RewardCopy | None, keywords: bytes) -> CopyResult:
         """Call a copy. None stands for the built-in reward `code`, which runs in the sandbox."""
         if copy is None:
-            return CopyResult(pickle.dumps(await self.judge.call(pickle.loads(keywords))))
+            return CopyResult(pickle.dumps(await self.code_checker.call(pickle.loads(keywords))))
         if not self._config.in_threads:
             return await self._processes.call(copy, keywords)
         if self._loaded is None or self._loaded.copy != copy:
@@ -38,5 +38,5 @@ class RewardExecutor:
 
     async def close(self) -> None:
         await self._processes.close()
-        if self._judge:
-            await self._judge.close()
+        if self._code_checker:
+            await self._code_checker.close()

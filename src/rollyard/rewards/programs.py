@@ -30,13 +30,13 @@ class _TestCase(NamedTuple):
 
 def code(text: str, answer: Any) -> dict[str, Any]:
     """Return a score of 1 if the last Python block passes every test case, in the local sandbox."""
-    judge = Judge("local")
-    judge.check(answer)
+    checker = CodeChecker("local")
+    checker.check(answer)
     with ThreadPoolExecutor(1) as thread:  # the caller may be in an event loop
-        return thread.submit(asyncio.run, judge.call({"text": text, "answer": answer})).result()
+        return thread.submit(asyncio.run, checker.call({"text": text, "answer": answer})).result()
 
 
-class Judge:
+class CodeChecker:
     """This class computes the `code` reward. A program that hits a limit scores 0; a failed sandbox is an error."""
 
     def __init__(self, sandbox: str) -> None:

@@ -63,7 +63,7 @@ class Scorer:
             if function.built_in and answer is None:
                 raise Unusable(f"it has no answer for the reward {function.name}: name its column with --answer-column")
             if function.function is rewards.code:
-                self.executor.judge.check(answer)
+                self.executor.code_checker.check(answer)
 
     def wants(self, prompt: Prompt) -> bool:
         return bool(self._given or (prompt.data_source and self._rewards_of(prompt)))

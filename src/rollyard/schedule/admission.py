@@ -193,7 +193,7 @@ def preempt(pool: PoolState) -> None:
         return needed > AGENT_PREEMPT_SHARE * pool.kv_limit[replicas]
 
     for replica in np.flatnonzero(overflows(slice(None))).tolist():
-        assigned = pool.replicas[replica].claims
+        assigned = pool.replicas[replica].samples
         loss_s = {
             sample: PREFILL_WEIGHT * pool.model.costs.prefill_s(0, sample.tokens) - sample.latest_start
             for sample in assigned

@@ -24,7 +24,7 @@ _LLMD_MODES: dict[str, Literal["picker", "serving"]] = {"llmd-picker": "picker",
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Llmd:
+class LlmdConfig:
     """How to reach llm-d, from a `scheduler` of the form llmd-MODE://HOST:PORT."""
 
     mode: Literal["picker", "serving"]
@@ -34,7 +34,7 @@ class Llmd:
     falls_back: bool
 
 
-def choose(scheduler: str | Policy) -> tuple[Policy, Llmd | None]:
+def choose(scheduler: str | Policy) -> tuple[Policy, LlmdConfig | None]:
     """Return the policy and llm-d's settings, if any. With llm-d, the policy is the one to fall back on."""
     if isinstance(scheduler, Policy):
         return scheduler, None
@@ -60,7 +60,7 @@ def _load_policy(spec: str) -> Policy:
     return policy
 
 
-def _parse_llmd(text: str) -> Llmd:
+def _parse_llmd(text: str) -> LlmdConfig:
     try:
         url = URL(text)
         options = dict(url.query)
@@ -68,7 +68,7 @@ def _parse_llmd(text: str) -> Llmd:
         endpoints = options.pop("endpoints", None)
         valid = url.host and url.port and url.path in ("", "/") and 0 < timeout_s < math.inf and not options
         if valid and fallback in ("rollyard", "error"):
-            return Llmd(
+            return LlmdConfig(
                 mode=_LLMD_MODES[url.scheme],
                 address=url.raw_authority.rpartition("@")[2],
                 endpoints=endpoints,

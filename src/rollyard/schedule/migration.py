@@ -77,7 +77,7 @@ def _migrate(pool: PoolState, source: int, target: int) -> list[SampleState]:
     # For each group, the running totals of work, tail and prefill as one more of its samples migrates.
     candidates: dict[GroupState, list[SampleState]] = {}
     totals: dict[GroupState, list[tuple[float, float, float]]] = {}
-    for sample in pool.replicas[source].claims:
+    for sample in pool.replicas[source].samples:
         if _can_migrate(sample, target):
             group = sample.group
             if group not in candidates:

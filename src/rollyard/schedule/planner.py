@@ -26,33 +26,33 @@ class Planner(Policy):
     """Forecasts when each replica will finish, and admits, preempts and migrates samples to lower the latest."""
 
     def __init__(self) -> None:
-        self.ledger = PoolState()
+        self.state = PoolState()
         self._lengths = LengthPredictor()
         self._prefixes = PrefixTable()
-        self._queue = admission.WaitingQueue(self.ledger)
+        self._queue = admission.WaitingQueue(self.state)
         self._samples: dict[Hashable, SampleState] = {}
         self._groups: dict[tuple[int, LengthDistribution], GroupState] = {}
         self._submitted: list[SampleState] = []  # since the last `decide`
 
     def join(self, replica: int, kv_tokens: int | None = None, role: Role = "both") -> None:
-        self.ledger.join(replica, kv_tokens, prefill_only=role == "prefill")
+        self.state.join(replica, kv_tokens, prefill_only=role == "prefill")
 
     def leave(self, replica: int) -> None:
-        self.ledger.up[replica] = False
-        self.ledger.may_admit = True
+        self.state.up[replica] = False
+        self.state.may_admit = True
 
     def observe(self, replica: int, load: Load) -> None:
-        if replica < len(self.ledger.replicas) and load.kv_used is not None and load.running is not None:
-            state = self.ledger.replicas[replica]
-            state.capacity.record_usage(load.kv_used, self.ledger.kv_tokens[replica], load.running > state.requests)
-            self.ledger.update_limits(replica)
+        if replica < len(self.state.replicas) and load.kv_used is not None and load.running is not None:
+            state = self.state.replicas[replica]
+            state.capacity.record_usage(load.kv_used, self.state.kv_tokens[replica], load.running > state.requests)
+            self.state.update_limits(replica)
 
     def expect(self, samples: int) -> None:
         self._queue.expected_samples = samples
 
     def paused(self, replica: int) -> None:
-        if replica < len(self.ledger.replicas):
-            self.ledger.replicas[replica].work.incomplete = True
+        if replica < len(self.state.replicas):
+            self.state.replicas[replica].work.incomplete = True
 
     def submit(self, now: float, ticket: Ticket) -> None:
         sample, prefix_hint = self._samples.get(ticket.sample), ticket.near
@@ -68,7 +68,7 @@ class Planner(Policy):
             sample.group.length.distribution.record_turn(sample.turn_tokens, tool_tokens, now - sample.paused_at)
             sample.turn_tokens = 0
         if sample.assigned_to is not None:
-            self.ledger.kv_tokens[sample.assigned_to] += ticket.response_tokens - sample.tokens
+            self.state.kv_tokens[sample.assigned_to] += ticket.response_tokens - sample.tokens
         sample.ticket = ticket
         sample.tokens, sample.budget = ticket.response_tokens, ticket.budget
         sample.counted, sample.aborting = 0, False
@@ -82,16 +82,16 @@ class Planner(Policy):
             if (ticket := sample.ticket) is None:
                 continue
             replica = sample.assigned_to
-            if replica is not None and replica != ticket.avoid and self.ledger.serving(ticket.stage)[replica]:
+            if replica is not None and replica != ticket.avoid and self.state.serving(ticket.stage)[replica]:
                 assigned.append(sample)
             else:
-                self.ledger.unassign(sample)
+                self.state.unassign(sample)
                 unassigned.append(sample)
         self._submitted.clear()
         if unassigned:
             for sample in unassigned:
                 self._look_up_prefixes(sample.group)
-            self.ledger.forecast(unassigned)
+            self.state.forecast(unassigned)
             self._queue.add(unassigned)
         return [self._start(now, sample) for sample in assigned + self._queue.admit()]
 
@@ -100,12 +100,12 @@ class Planner(Policy):
         if ticket.replica is None:
             self._queue.remove(sample)
         else:
-            state = self.ledger.replicas[ticket.replica]
+            state = self.state.replicas[ticket.replica]
             if cached_tokens is not None and sample.eviction_bound is not None:
                 hit = cached_tokens > sample.expected_hit_tokens - HIT_SLACK_TOKENS
                 state.capacity.record_cache_lookup(hit, sample.eviction_bound)
             sample.written_at_pause, sample.eviction_bound = state.written_tokens, None
-            state.finished_tokens = max(state.finished_tokens, self.ledger.count_new_tokens(sample))
+            state.finished_tokens = max(state.finished_tokens, self.state.count_new_tokens(sample))
             state.work.incomplete |= not ticket.watched
             state.requests -= 1
             if not state.requests:
@@ -116,7 +116,7 @@ class Planner(Policy):
         if (state := self._samples.pop(sample, None)) is None:
             return
         group = state.group
-        self.ledger.unassign(state)
+        self.state.unassign(state)
         if complete:
             group.length.record(state.tokens, truncated=state.budget <= 0)
         group.open_samples -= 1
@@ -130,12 +130,12 @@ class Planner(Policy):
     def review_s(self) -> float | None:
         if not self._samples:
             return None
-        left_s = float(self.ledger.finish_s().max(initial=0)) if self.ledger.model.timings else 0.0
+        left_s = float(self.state.finish_s().max(initial=0)) if self.state.model.timings else 0.0
         affordable_s = min(REVIEW_S_PER_SAMPLE * len(self._samples), MAX_BUSY_REVIEW_S)
         return max(min(left_s / REVIEWS_PER_BATCH, MAX_REVIEW_S), MIN_REVIEW_S, affordable_s)
 
     def review(self, now: float) -> list[Ticket]:
-        pool = self.ledger
+        pool = self.state
         samples = [sample for sample in self._samples.values() if not sample.group.block_hashes]  # seen by `decide`
         if not (samples and pool.replicas):
             return []
@@ -155,7 +155,7 @@ class Planner(Policy):
 
     def hardware(self, replica: int) -> tuple[Costs, int | None]:
         """Return the replica's costs and KV capacity, as far as they have been learned."""
-        model, kv_limit = self.ledger.model, self.ledger.kv_limit[replica]
+        model, kv_limit = self.state.model, self.state.kv_limit[replica]
         return model.costs.scaled(float(model.slowness[replica])), int(kv_limit) if math.isfinite(kv_limit) else None
 
     def _group(self, ticket: Ticket) -> GroupState:
@@ -178,18 +178,18 @@ class Planner(Policy):
             group.shared_prefix = shared
             shared.open_groups += 1
             if group.prefix_hint is not None:
-                shared.released[group.prefix_hint] = self.ledger.replicas[group.prefix_hint].written_tokens
+                shared.released[group.prefix_hint] = self.state.replicas[group.prefix_hint].written_tokens
 
     def _start(self, now: float, sample: SampleState) -> Ticket:
         ticket, replica = sample.ticket, sample.assigned_to
         assert ticket and replica is not None
-        state = self.ledger.replicas[replica]
+        state = self.state.replicas[replica]
         ticket.replica, ticket.cached_tokens = replica, sample.cached_tokens
         sample.stalled_since = None
         if sample.cached_on == replica and sample.cached_tokens > sample.group.prompt_tokens + HIT_SLACK_TOKENS:
             sample.expected_hit_tokens = sample.cached_tokens
             written_since = state.written_tokens - sample.written_at_pause
-            sample.eviction_bound = written_since + float(self.ledger.kv_tokens[replica])
+            sample.eviction_bound = written_since + float(self.state.kv_tokens[replica])
         if not state.requests:
             state.timed_at = now
         state.requests += 1

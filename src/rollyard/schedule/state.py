@@ -94,7 +94,7 @@ class ReplicaState:
     """What the planner knows of one replica, beyond its entries in the arrays of `PoolState`."""
 
     capacity: Capacity = field(default_factory=Capacity)
-    claims: dict[SampleState, None] = field(default_factory=dict)  # the assigned samples, in order
+    samples: dict[SampleState, None] = field(default_factory=dict)  # the assigned samples, in order
     requests: int = 0
     work: WorkCounter = field(default_factory=WorkCounter)
     timed_at: float = 0.0  # `work` includes its busy time up to here
@@ -177,7 +177,7 @@ class PoolState:
         group = sample.group
         sample.assigned_to = replica
         sample.cached_tokens = min(self.cached_tokens(group, replica), sample.context_tokens - 1)
-        self.replicas[replica].claims[sample] = None
+        self.replicas[replica].samples[sample] = None
         self._add_to_totals(sample, replica, 1)
         if replica not in group.samples_on:
             for prefix in filter(None, (group.prompt, group.shared_prefix)):
@@ -189,7 +189,7 @@ class PoolState:
             return
         group, state = sample.group, self.replicas[replica]
         sample.assigned_to = None
-        del state.claims[sample]
+        del state.samples[sample]
         self.may_admit = True
         group.samples_on[replica] -= 1
         if not group.samples_on[replica]:
@@ -197,7 +197,7 @@ class PoolState:
             for prefix in filter(None, (group.prompt, group.shared_prefix)):
                 prefix.release(replica, state.written_tokens)
         self._add_to_totals(sample, replica, -1)
-        if not state.claims:  # clear what rounding has left
+        if not state.samples:  # clear what rounding has left
             self.work_s[replica] = self.tail[replica] = self.growth_tokens[replica] = 0
 
     def _add_to_totals(self, sample: SampleState, replica: int, sign: int) -> None:

@@ -110,7 +110,7 @@ class Gateway(ApiServer):
             serving = not self.stopping and {"healthy", "slow"} & {*(await yard.health()).values()}
             return json_response({"version": yard.version}, 200 if serving else 503)
         if route == ("GET", "/metrics"):
-            return await page(yard._runtime.figures)
+            return await page(yard._runtime.stats)
         if route == ("POST", "/admin/weights"):
             weights = await read(_WeightsRequest)
             return json_response(await yard.update_weights(weights.folder, mode=weights.mode, version=weights.version))

@@ -35,7 +35,7 @@ class Picker:
     """An ext_proc server that names a replica for each request. It must be made in a running event loop."""
 
     def __init__(self, scheduler: str, engine_options: Mapping[str, Any], pool_wait_s: float) -> None:
-        self.broker = Broker(scheduler, engine_options, judges=True, pool_wait_s=pool_wait_s)
+        self.broker = Broker(scheduler, engine_options, monitors_health=True, pool_wait_s=pool_wait_s)
         self._addresses: dict[Replica, str] = {}
         self._prefixes = PrefixIndex()
         self._open_requests = 0
@@ -44,7 +44,7 @@ class Picker:
 
     async def start(self, engines: Sequence[str], host: str, port: int) -> int:
         """Start listening, and return the port. `close` must follow, even if this fails."""
-        if self.broker.link:
+        if self.broker.llmd:
             raise InputError("the picker takes llm-d's place, so its scheduler cannot be llm-d")
         for replica in await asyncio.gather(*map(self.broker.add, engines)):
             if replica.role != "both":
@@ -89,7 +89,7 @@ class Picker:
                 return
         try:
             async with self._place(bytes(body)) as placement:
-                await stream.write(_destination(self._addresses[placement.seat]))
+                await stream.write(_destination(self._addresses[placement.replica]))
                 for chunk, last in () if first.request_headers.end_of_stream else chunks(bytes(body)):
                     await stream.write(_Response(request_body=_echo(chunk, last and not trailers)))
                 if trailers:
@@ -118,11 +118,11 @@ class Picker:
         placement = None
         try:
             async with broker.place(ticket, lambda: tokens) as placement:
-                self._prefixes.record(keys, placement.seat.index)
+                self._prefixes.record(keys, placement.replica.index)
                 yield placement
         finally:
             self._open_requests -= 1
-            broker.close_sample(ticket.sample, bool(placement and placement.good and placement.tokens))
+            broker.close_sample(ticket.sample, bool(placement and placement.succeeded and placement.tokens))
 
 
 def _join_address(host: str, port: int) -> str:
@@ -134,7 +134,7 @@ async def _pass_response(stream: Any, placement: Placement) -> None:
     usage = UsageReader()
     while (message := await stream.read()) is not grpc.aio.EOF:
         if message.HasField("response_headers"):
-            placement.good = read_headers(message.response_headers.headers.headers).get(":status") == "200"
+            placement.succeeded = read_headers(message.response_headers.headers.headers).get(":status") == "200"
             answer, ended = _Response(response_headers={"response": {}}), message.response_headers.end_of_stream
         elif message.HasField("response_body"):
             chunk, ended = message.response_body.body, message.response_body.end_of_stream

@@ -71,7 +71,7 @@ class GatewayService:
         if earlier and earlier["tokenizer_sha256"] != settings["tokenizer_sha256"]:
             raise InputError(f"{self.out} has tokens of another tokenizer or template: choose another --out")
         if earlier and journal.header is None:  # the gateway was stopped in good order, so only its output is left
-            about = output.read_about(self.out)
+            about = output.read_header(self.out)
             header = {"rollyard": __version__, "started": about["started"], "settings": about["settings"]}
             samples = itertools.groupby(output.read_records(self.out), lambda record: (record.row, record.sample))
             journal.refill(header, (list(records) for _, records in samples), about["timeline"])
@@ -87,7 +87,7 @@ class GatewayService:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(stop.wait(), min(0.5, self.expire_s / 2))
                     await store.expire(self.expire_s)
-                    progress.update(journal.samples, None, await fleet.figures(), store.counters.samples["error"])
+                    progress.update(journal.samples, None, await fleet.stats(), store.counters.samples["error"])
                     if time.time() - saved_at > TIMELINE_S:  # a `kill -9` would lose what was not saved
                         with contextlib.suppress(OSError):
                             journal.add_timeline(fleet.pool.timeline.events(since=saved_at))

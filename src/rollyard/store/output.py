@@ -141,7 +141,7 @@ def _row_groups(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield group
 
 
-def read_about(path: Path) -> dict[str, Any]:
+def read_header(path: Path) -> dict[str, Any]:
     """Return the header, which holds the format version, the run's settings and the pool's timeline."""
     check_suffix(path)
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.process.limits import GRACE_S, AcquireSlot, CallLimiter
-from rollyard.process.usercode import in_thread
+from rollyard.process.threads import in_thread
 from rollyard.tools.base import Tool
 from rollyard.tools.code import Code
 from rollyard.tools.config import load_tools
@@ -43,7 +43,7 @@ class ToolCache:
         self._entries: dict[Hashable, _OpenSource] = {}
 
     @contextlib.asynccontextmanager
-    async def lend(self, sources: Sequence[Source]) -> AsyncIterator[Toolbox]:
+    async def use(self, sources: Sequence[Source]) -> AsyncIterator[Toolbox]:
         """Yield a toolbox with the tools of these sources, which stay open while it is in use."""
         in_use: list[_OpenSource] = []
         try:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollyard.chat.calls import Tag
 from rollyard.process.limits import check_positive
-from rollyard.process.usercode import in_thread
+from rollyard.process.threads import in_thread
 from rollyard.sandbox import Program, make_sandbox
 from rollyard.sandbox.base import code_blocks
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, one_string_schema

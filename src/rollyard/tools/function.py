@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollyard.errors import InputError, describe
-from rollyard.process.usercode import in_thread
+from rollyard.process.threads import in_thread
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult
 from rollyard.types import ToolCall
 
@@ -65,7 +65,7 @@ class Function(Tool):
         if self._wants_episode:
             keywords["episode"] = episode
         invoke = functools.partial(self._function, **keywords)
-        value = invoke() if self._is_async else await in_thread(invoke)
+        value = invoke() if self._is_async else await in_thread(invoke, interrupt=True)
         return _to_result(await value if inspect.isawaitable(value) else value)
 
 

@@ -13,7 +13,7 @@ from rollyard.chat.calls import Tag
 from rollyard.chat.images import to_png
 from rollyard.errors import InputError, RollyardError, ServiceError, describe
 from rollyard.process.limits import CallLimiter
-from rollyard.process.usercode import in_thread
+from rollyard.process.threads import in_thread
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult
 from rollyard.types import Event, Schema, ToolCall
 

@@ -17,7 +17,7 @@ import transformers
 from rollyard.checkpoint import delta, lora
 from rollyard.checkpoint.folder import read_folder, write_folder
 from rollyard.checkpoint.schema import ModelSchema, validate, validated_tensors, with_ties
-from rollyard.checkpoint.sources import parts_of
+from rollyard.checkpoint.sources import open_source
 from rollyard.checkpoint.tensors import NamedTensor, buckets
 from rollyard.engines.control import UpdateOutcome, UpdatePlan, UpdateTarget
 from rollyard.errors import InputError, RollyardError, describe
@@ -40,12 +40,12 @@ class TensorTransport:
 
     def send(self, weights: Any, transport: str, update: PendingUpdate) -> tuple[UpdateOutcome, int]:
         """Return the fleet's report, and the bytes that went to each replica."""
-        source = None if is_adapter(weights) else parts_of(weights)
+        source = None if is_adapter(weights) else open_source(weights)
         if self._schema is None or self._schema.name == SOURCE_MODEL:
             self._schema = self._find_schema(update.plan, source and source.config)
         schema = self._schema
         source = source or lora.merged_folder(Path(weights).expanduser(), self._model, schema)
-        if source.collective and not source.lent:
+        if source.collective and not source.all_ranks_read:
             raise InputError("these weights are sharded, so every rank must take part: use a rollyard.SharedYard")
         if schema is None:
             if source.padded:

@@ -33,15 +33,15 @@ def is_adapter(source: Any) -> bool:
     return False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class UpdateOptions:
     """The keywords of `Yard.update_weights`, checked."""
 
-    mode: UpdateMode
-    version: int | None
-    transport: Transport
-    folder: str | os.PathLike[str] | None
-    dtype: Any
+    mode: UpdateMode = "keep"
+    version: int | None = None
+    transport: Transport = "auto"
+    folder: str | os.PathLike[str] | None = None
+    dtype: Any = None
 
     def __post_init__(self) -> None:
         for name, choices in (("mode", get_args(UpdateMode)), ("transport", get_args(Transport))):

@@ -118,8 +118,8 @@ class RemoteFleet(FleetClient):
                     self._restarts = 0
                 return result
 
-    async def figures(self) -> FleetStats:
-        return await self.call("fleet.figures")  # type: ignore[no-any-return]
+    async def stats(self) -> FleetStats:
+        return await self.call("fleet.stats")  # type: ignore[no-any-return]
 
     async def history(self) -> list[dict[str, Any]]:
         return await self.call("fleet.history")  # type: ignore[no-any-return]

@@ -88,7 +88,7 @@ class WorkerService(ChildService):
             self._chat = await asyncio.to_thread(Chat, *spec.chat)
         self._tools = self._tools or ToolCache(spec.rewards.sandbox, self._tool_slot)
         agents = AgentRegistry({name: _load(agent) for name, agent in spec.agents.items()})
-        tools = self._tools.lend(list(map(_load, spec.tools)))
+        tools = self._tools.use(list(map(_load, spec.tools)))
         if rollout := self._rollouts.get(rollout_id):
             if spec.tools != rollout.spec.tools:
                 rollout.runner.context.toolbox = await rollout.resources.enter_async_context(tools)

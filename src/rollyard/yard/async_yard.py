@@ -10,9 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from rollyard.batch import Batch
+from rollyard.batch.batch import Batch, save
 from rollyard.engines.base import Engine
-from rollyard.engines.control import UpdateMode
 from rollyard.episode.turns import SavedTurns
 from rollyard.errors import InputError
 from rollyard.fleet import Fleet
@@ -24,7 +23,7 @@ from rollyard.rollout.job import Job, Sink
 from rollyard.rollout.stream import AsyncStream
 from rollyard.rollout.stream_driver import StreamConfig, StreamDriver
 from rollyard.types import Group, Prompt, Sample
-from rollyard.weights.update import Transport, Update, UpdateOptions
+from rollyard.weights.update import Update, UpdateOptions
 from rollyard.yard.config import YardConfig, takes_options
 from rollyard.yard.runtime import Runtime
 from rollyard.yard.weight_sync import WeightSync
@@ -71,20 +70,12 @@ class AsyncYard:
         """Yield batches of whole groups, up to `max_staleness` batches ahead. It also takes `generate`'s keywords."""
         return AsyncStream(self._stream_driver(prompts, settings, blocking=False), self._runtime.submit)
 
-    async def update_weights(
-        self,
-        source: Any,
-        *,
-        mode: UpdateMode = "keep",
-        version: int | None = None,
-        transport: Transport = "auto",
-        folder: str | PathLike[str] | None = None,
-        dtype: Any = None,
-    ) -> Update:
+    @takes_options(UpdateOptions)
+    async def update_weights(self, source: Any, **options: Any) -> Update:
         """Give the pool the weights of a model, named tensors, an adapter or a folder."""
-        options = UpdateOptions(mode=mode, version=version, transport=transport, folder=folder, dtype=dtype)
+        checked = UpdateOptions(**options)
         await self._runtime.start()
-        return await asyncio.to_thread(self._weights.send, source, options)
+        return await asyncio.to_thread(self._weights.send, source, checked)
 
     async def sleep(self, *, discard: bool = False) -> None:
         """Free the engines' accelerators until `wake`. With `discard`, an update must come before they serve again."""
@@ -95,8 +86,6 @@ class AsyncYard:
 
     async def save(self, batch: Batch, path: str | PathLike[str]) -> None:
         """Write a batch as an output file, with what the pool did meanwhile, for `rollyard report` and `show`."""
-        from rollyard.batch.save import save
-
         async with self._runtime.use_fleet() as fleet:
             history = await fleet.history()
         await asyncio.to_thread(save, batch, Path(path).expanduser(), self._runtime.config.model_name, history)

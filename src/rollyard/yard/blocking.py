@@ -1,29 +1,38 @@
 """`Yard`, the entry point for code that blocks."""
 
 import asyncio
+import functools
 import queue
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from os import PathLike
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import uvloop
 
 from rollyard.batch import Batch
 from rollyard.engines.base import Engine
-from rollyard.engines.control import UpdateMode
-from rollyard.fleet.membership import DRAIN_S
 from rollyard.process.loop import run_until_complete
 from rollyard.rollout.config import GenerateOptions, RolloutConfig
 from rollyard.rollout.stream import Stream
 from rollyard.rollout.stream_driver import StreamConfig
-from rollyard.weights.update import Transport, Update, UpdateOptions
+from rollyard.weights.update import Update, UpdateOptions
 from rollyard.yard.async_yard import AsyncYard
 from rollyard.yard.config import YardConfig, takes_options
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _blocking(method: Callable[Concatenate[AsyncYard, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    """Turn a method of `AsyncYard` into one of `Yard`, which waits for its result."""
+
+    @functools.wraps(method)
+    def wait(self: "Yard", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self._submit(method(self._yard, *arguments, **keywords)).result()
+
+    return wait
 
 
 class Yard:
@@ -74,37 +83,17 @@ class Yard:
         """See `AsyncYard.stream`. An iterable of your own is read in the thread that asks for a batch."""
         return Stream(self._yard._stream_driver(prompts, settings, blocking=True), self._submit)
 
-    def update_weights(
-        self,
-        source: Any,
-        *,
-        mode: UpdateMode = "keep",
-        version: int | None = None,
-        transport: Transport = "auto",
-        folder: str | PathLike[str] | None = None,
-        dtype: Any = None,
-    ) -> Update:
+    @takes_options(UpdateOptions)
+    def update_weights(self, source: Any, **options: Any) -> Update:
         """See `AsyncYard.update_weights`. The tensors are read in the calling thread."""
-        options = UpdateOptions(mode=mode, version=version, transport=transport, folder=folder, dtype=dtype)
-        return self._yard._weights.send(source, options)
+        return self._yard._weights.send(source, UpdateOptions(**options))
 
-    def sleep(self, *, discard: bool = False) -> None:
-        self._submit(self._yard.sleep(discard=discard)).result()
-
-    def wake(self) -> None:
-        self._submit(self._yard.wake()).result()
-
-    def save(self, batch: Batch, path: str | PathLike[str]) -> None:
-        self._submit(self._yard.save(batch, path)).result()
-
-    def health(self) -> dict[str, str]:
-        return self._submit(self._yard.health()).result()
-
-    def add_engine(self, engine: str | Engine) -> None:
-        self._submit(self._yard.add_engine(engine)).result()
-
-    def remove_engine(self, engine: str | Engine, *, drain_s: float = DRAIN_S) -> None:
-        self._submit(self._yard.remove_engine(engine, drain_s=drain_s)).result()
+    sleep = _blocking(AsyncYard.sleep)
+    wake = _blocking(AsyncYard.wake)
+    save = _blocking(AsyncYard.save)
+    health = _blocking(AsyncYard.health)
+    add_engine = _blocking(AsyncYard.add_engine)
+    remove_engine = _blocking(AsyncYard.remove_engine)
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return self._yard._runtime.submit(work)

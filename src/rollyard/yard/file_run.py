@@ -77,7 +77,7 @@ class FileRun:
                 return Summary.of(output.read_records(self.out))
             try:
                 # The tools are opened first, so that their faults show before a model has loaded.
-                async with yard._runtime.tool_cache.lend(self.config.tools):
+                async with yard._runtime.tool_cache.use(self.config.tools):
                     return await self._generate(yard, journal, settings)
             finally:
                 await yard.close()
@@ -129,5 +129,5 @@ class FileRun:
                 rows = await asyncio.to_thread(count_rows, self.source, self.config.layout, self.config.limit)
             while True:
                 total = rows and max(rows * self.config.n, sink.seen)
-                progress.update(journal.samples, total, await fleet.figures(), sink.errors)
+                progress.update(journal.samples, total, await fleet.stats(), sink.errors)
                 await asyncio.sleep(0.5)

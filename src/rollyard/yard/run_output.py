@@ -35,7 +35,7 @@ def earlier_settings(out: Path, mode: OutputMode, journal: Journal) -> dict[str,
     """Return the settings of the run that is to be resumed, if any. Refuse to replace an output unasked."""
     if mode == "resume":
         journal.load()
-        return (journal.header or (output.read_about(out) if out.exists() else {})).get("settings")
+        return (journal.header or (output.read_header(out) if out.exists() else {})).get("settings")
     if mode == "new" and not journal.is_empty:
         raise InputError(f"{out} has an unfinished run: pass --resume to finish it, or --overwrite to start again")
     if mode == "new" and out.exists():

@@ -50,7 +50,7 @@ class Runtime:
         self.fleet: AnyFleet | None = None
         self.chat: Chat | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._exporter = Exporter(self.figures)
+        self._exporter = Exporter(self.stats)
         self._worker_pool: WorkerPool | None = None
         self._launched = contextlib.ExitStack()
         self._fleet_users = 0  # while there are any, the fleet stays in the process where it is
@@ -73,9 +73,9 @@ class Runtime:
             raise RollyardError(CLOSED)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def figures(self) -> tuple[Counters, FleetStats | None]:
+    async def stats(self) -> tuple[Counters, FleetStats | None]:
         with contextlib.suppress(RollyardError):  # the fleet's process cannot be started again
-            return self.counters, await self.fleet.figures() if self.fleet else None
+            return self.counters, await self.fleet.stats() if self.fleet else None
         return self.counters, None
 
     async def start(self, runs_ahead: bool = False) -> AnyFleet:
@@ -107,7 +107,7 @@ class Runtime:
             await fleet.check_sampling(config.sampling)
             scorer = config.scorer(self.chat is not None, self.config.sandbox, bool(self.config.workers))
             stack.push_async_callback(scorer.close)
-            toolbox = await stack.enter_async_context(self.tool_cache.lend(config.tools))
+            toolbox = await stack.enter_async_context(self.tool_cache.use(config.tools))
             context = EpisodeContext(
                 fleet=fleet, chat=self.chat, toolbox=toolbox, options=config.episode_options, start_server=HarnessServer
             )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike, fspath
 from typing import Any, Self, TypeVar
@@ -13,15 +14,24 @@ from rollyard.batch import Batch
 from rollyard.chat import Chat
 from rollyard.chat.tokenizer import NoTokenizer
 from rollyard.engines.base import Engine
-from rollyard.engines.control import UpdateMode
 from rollyard.errors import InputError, RollyardError, describe, require
-from rollyard.fleet.membership import DRAIN_S
 from rollyard.rollout.stream import Stream
-from rollyard.weights.update import Transport, Update, UpdateOptions
+from rollyard.weights.update import Update, UpdateOptions
 from rollyard.yard.blocking import Yard
+from rollyard.yard.config import takes_options
 
 T = TypeVar("T")
 WAIT = datetime.timedelta(days=7)  # a batch may take any time; a rank that dies closes its sockets
+
+
+def _on_owner_rank(method: Callable[..., T]) -> Callable[..., T]:
+    """Turn a method of `Yard` into one of `SharedYard`."""
+
+    @functools.wraps(method)
+    def call(self: "SharedYard", *arguments: Any, **keywords: Any) -> T:
+        return self._on_owner(lambda: method(self._owned, *arguments, **keywords))
+
+    return call
 
 
 class SharedYard:
@@ -58,59 +68,36 @@ class SharedYard:
 
     @property
     def version(self) -> int:
-        return self._version
+        return self._yard.version if self._yard else self._version
 
     def close(self) -> None:
         """Close the pool. This is the only call that a rank may make alone."""
         if self._yard:
             self._yard.close()
 
-    def save(self, batch: Batch, path: str | PathLike[str]) -> None:
-        self._on_owner(lambda: self._owned.save(batch, path))
-
-    def health(self) -> dict[str, str]:
-        return self._on_owner(lambda: self._owned.health())
-
-    def add_engine(self, engine: str | Engine) -> None:
-        self._on_owner(lambda: self._owned.add_engine(engine))
-
-    def remove_engine(self, engine: str | Engine, *, drain_s: float = DRAIN_S) -> None:
-        self._on_owner(lambda: self._owned.remove_engine(engine, drain_s=drain_s))
-
-    def generate(self, prompts: Any, **settings: Any) -> Batch:
-        return self._on_owner(lambda: self._owned.generate(prompts, **settings))
+    generate = _on_owner_rank(Yard.generate)
+    sleep = _on_owner_rank(Yard.sleep)
+    save = _on_owner_rank(Yard.save)
+    health = _on_owner_rank(Yard.health)
+    add_engine = _on_owner_rank(Yard.add_engine)
+    remove_engine = _on_owner_rank(Yard.remove_engine)
 
     def stream(self, prompts: Any, **settings: Any) -> "_SharedStream":
         made: list[Stream] = []
         self._on_owner(lambda: made.append(self._owned.stream(prompts, **settings)))
         return _SharedStream(self._on_owner, made)
 
-    def update_weights(
-        self,
-        source: Any,
-        *,
-        mode: UpdateMode = "keep",
-        version: int | None = None,
-        transport: Transport = "auto",
-        folder: str | PathLike[str] | None = None,
-        dtype: Any = None,
-    ) -> Update:
-        options: dict[str, Any] = {
-            "mode": mode,
-            "version": version,
-            "transport": transport,
-            "folder": folder,
-            "dtype": dtype,
-        }
+    @takes_options(UpdateOptions)
+    def update_weights(self, source: Any, **options: Any) -> Update:
         UpdateOptions(**options)  # so that every rank refuses wrong options before any collective
         if isinstance(source, str | PathLike):
             return self._on_owner(lambda: self._owned.update_weights(source, **options))
-        from rollyard.checkpoint.sources import parts_of
+        from rollyard.checkpoint.sources import open_source
 
-        parts = parts_of(source, self._owner)
-        tensors, lent = parts.tensors(None), parts
+        parts = open_source(source, self._owner)
+        tensors, shared = parts.tensors(None), parts
         if parts.collective:  # the generator around it is the one that is closed, if the owner gives up
-            lent = dataclasses.replace(parts, tensors=lambda _: (pair for pair in tensors), lent=True)
+            shared = dataclasses.replace(parts, tensors=lambda _: (pair for pair in tensors), all_ranks_read=True)
 
         def join_collectives() -> None:
             """Read all tensors, even after a refusal, because other ranks wait in the source's collectives."""
@@ -119,16 +106,13 @@ class SharedYard:
 
         def send() -> Update:
             try:
-                return self._owned.update_weights(lent, **options)
+                return self._owned.update_weights(shared, **options)
             finally:
                 join_collectives()
 
         if not self._yard:
             join_collectives()
         return self._on_owner(send)
-
-    def sleep(self, *, discard: bool = False) -> None:
-        self._on_owner(lambda: self._owned.sleep(discard=discard))
 
     def wake(self) -> None:
         """Wake the pool once every rank has made this call, and so has freed its GPU."""
@@ -148,15 +132,13 @@ class SharedYard:
             try:
                 result = work()
                 plain = dataclasses.replace(result, _chat=None) if isinstance(result, Batch) else result
-                message[0] = cloudpickle.dumps((plain, None, self._yard.version if self._yard else 0))
+                message[0] = cloudpickle.dumps((plain, None, self.version))
             except Exception as error:
                 failure, known = error, isinstance(error, RollyardError)
                 sent = error if known else RollyardError(f"rank {self._owner} failed with {describe(error)}")
-                message[0] = cloudpickle.dumps((None, sent, self._yard.version if self._yard else 0))
+                message[0] = cloudpickle.dumps((None, sent, self.version))
         self._dist.broadcast_object_list(message, self._owner, self._group)
-        if is_owner:
-            self._version = self._yard.version if self._yard else 0
-        else:
+        if not is_owner:
             result, failure, self._version = cloudpickle.loads(message[0])
         if failure:
             raise failure

@@ -1,5 +1,7 @@
 """The embedded engine's prefix cache, which maps tokens to the slots of the KV pool."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 SCRATCH = 0  # the slot that takes the KV of a token that is cached already
@@ -19,7 +21,7 @@ class SlotTrie:
         self._ref_counts = np.zeros(capacity + 1, np.int32)
         self._released_at = np.zeros(capacity + 1, np.int64)
         self._clock = 0
-        self._free = iter(range(1, capacity + 1))
+        self._free: Iterator[int] = iter(range(1, capacity + 1))
 
     @property
     def available(self) -> int:

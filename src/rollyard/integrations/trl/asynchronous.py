@@ -16,7 +16,7 @@ from rollyard.fleet.broker import Broker
 from rollyard.schedule import Ticket
 from rollyard.yard.blocking import Yard
 
-_tracker: contextvars.ContextVar[ContextTracker | None] = contextvars.ContextVar("rollyard_trail", default=None)
+_tracker: contextvars.ContextVar[ContextTracker | None] = contextvars.ContextVar("rollyard_tracker", default=None)
 
 
 def _urls(config: Any) -> list[str]:
@@ -32,8 +32,8 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
     scheduler: str = "rollyard"
 
     async def setup(self) -> None:
-        self._broker = broker = Broker(self.scheduler, {}, judges=True)
-        if broker.link and broker.link.setting.mode == "serving":
+        self._broker = broker = Broker(self.scheduler, {}, monitors_health=True)
+        if broker.llmd and broker.llmd.config.mode == "serving":
             raise InputError("this loop calls the replicas itself: use llmd-picker")
         self._addresses = {await broker.add(url): url for url in _urls(self.config)}
 
@@ -50,19 +50,19 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
             self._broker.close_sample(tracker.sample, complete)
 
     async def _post(self, path: str, payload: dict[str, Any], timeout: float, max_retries: int = 3) -> Any:
-        """One try. TRL repeats it after a fault, and it is then placed again."""
+        """Try the request once. TRL repeats it after a fault, and it is then placed again."""
         ids, tracker = payload.get("token_ids") or payload["prompt"], (own := _tracker.get()) or ContextTracker()
         made, budget = len(tracker.follow(ids)), self.config.max_completion_length or 1 << 15
         ticket = Ticket(tracker.sample, tracker.group, tracker.prompt, made, budget, last=not (own and self.tools))
         try:
             async with self._broker.place(ticket, lambda: np.array(ids, np.int32)) as place:
-                url, limit = self._addresses[place.seat] + path, aiohttp.ClientTimeout(total=timeout)
+                url, limit = self._addresses[place.replica] + path, aiohttp.ClientTimeout(total=timeout)
                 async with self.session.post(url, json=payload, timeout=limit) as reply:
                     if not reply.ok:
                         said = {"status": reply.status, "message": await reply.text()}
                         raise aiohttp.ClientResponseError(reply.request_info, reply.history, **said)
                     output = await reply.json()
-                place.tokens, place.good = len(output["choices"][0]["token_ids"]), True
+                place.tokens, place.succeeded = len(output["choices"][0]["token_ids"]), True
                 place.cached_tokens = ((output.get("usage") or {}).get("prompt_tokens_details") or {}).get(
                     "cached_tokens"
                 )
@@ -82,12 +82,12 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
     async def _control_loop(self, stop_event: asyncio.Event) -> None:
         while not stop_event.is_set():
             await asyncio.sleep(1)
-            if (figures := self._broker.take_figures())["requests"]:
+            if (figures := self._broker.take_metrics())["requests"]:
                 self._push_metrics({f"rollyard/{name}": value for name, value in figures.items()})
 
 
-class _Transfer:
-    """In the place of TRL's `WeightTransferClient`, which reaches one server."""
+class _WeightTransfer:
+    """Takes the place of TRL's `WeightTransferClient`, which reaches one server."""
 
     def __init__(self, trainer: "AsyncGRPOTrainer") -> None:
         self._trainer = trainer
@@ -114,13 +114,16 @@ class _Transfer:
 
 
 class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
-    """TRL's, with `RolloutLoop`, and with weights sent to every replica. `update` has keywords for `update_weights`."""
+    """TRL's trainer with `RolloutLoop`. It sends weights to every replica, with `update` as the keywords for that."""
 
     loop_cls = RolloutLoop
 
     def __init__(self, *arguments: Any, update: dict[str, Any] | None = None, **named: Any) -> None:
         self.update = update or {}
-        theirs, trl.WeightTransferClient = trl.WeightTransferClient, lambda **_: _Transfer(self)  # it wants vLLM here
+        theirs, trl.WeightTransferClient = (
+            trl.WeightTransferClient,
+            lambda **_: _WeightTransfer(self),
+        )  # it wants vLLM here
         try:
             super().__init__(*arguments, **named)
         finally:

@@ -15,9 +15,9 @@ from rollyard.types import Sampling, as_tokens
 
 class GatewayRelay:
     def __init__(self, broker: Broker, settings: VerlSettings) -> None:
-        assert broker.link
-        self._broker, self._session, self._settings = broker, broker.link, settings
-        self._gateway = Gateway(broker.link.setting.address, None)
+        assert broker.llmd
+        self._broker, self._session, self._settings = broker, broker.llmd, settings
+        self._gateway = Gateway(broker.llmd.config.address, None)
 
     async def generate(self, ids: list[int], params: dict[str, Any]) -> dict[str, Any] | None:
         """Return the fields of verl's `TokenOutput`, or None if the request is to go straight to a replica."""
@@ -33,7 +33,7 @@ class GatewayRelay:
             )
         except InputError:  # a setting that only the engine's own interface has
             return None
-        self._gateway.front(list(infos))
+        self._gateway.set_replicas(list(infos))
         while await self._session.is_usable():
             request = Request(
                 id=uuid.uuid4().hex,

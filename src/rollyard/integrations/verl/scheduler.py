@@ -49,7 +49,7 @@ class SchedulerActor:
     async def start(self) -> None:
         settings = self._settings
         info = Info(kind=settings.kind, models=(settings.model,))
-        self._broker = Broker(settings.scheduler, {}, judges=False, info=info)
+        self._broker = Broker(settings.scheduler, {}, monitors_health=False, info=info)
         self._relay = GatewayRelay(self._broker, settings) if settings.relay_defaults is not None else None
         await self._sync()
         self._syncer = asyncio.create_task(self._keep_syncing())
@@ -92,7 +92,7 @@ class SchedulerActor:
         return output
 
     async def take_metrics(self) -> dict[str, float]:
-        return self._broker.take_figures()
+        return self._broker.take_metrics()
 
     async def _hold_place(self, worker: str, sample: _ScheduledSample, number: int, request: PlacementRequest) -> None:
         """Place a request on a server that verl's balancer confirms, and keep it there until this task is cancelled."""
@@ -108,7 +108,7 @@ class SchedulerActor:
                     last=request.last,
                 )
                 async with self._broker.place(ticket, lambda: context) as placement:
-                    name = next(name for name, replica in self._replicas.items() if replica is placement.seat)
+                    name = next(name for name, replica in self._replicas.items() if replica is placement.replica)
                     self._acquires.append((name, acquired := asyncio.get_running_loop().create_future()))
                     self._sync_due.set()
                     try:
@@ -120,7 +120,7 @@ class SchedulerActor:
                             self._releases.append(name)
                             self._sync_due.set()
                         if sample.outcome:
-                            _, placement.tokens, placement.cached_tokens, placement.good = sample.outcome
+                            _, placement.tokens, placement.cached_tokens, placement.succeeded = sample.outcome
         except Exception as error:
             self._grants[worker].put_nowait(Grant(request.sample, number, error=describe(error)))
 
@@ -167,8 +167,8 @@ class SchedulerActor:
         await asyncio.gather(*(add(name) for name in names if name not in self._replicas))
         for name in names:
             pool.mark_up(self._replicas[name])
-        if self._broker.link:
-            await self._broker.link.announce()
+        if self._broker.llmd:
+            await self._broker.llmd.announce()
 
 
 def _update_counts(balancer: Any, acquires: list[str], releases: list[str]) -> list[str]:
