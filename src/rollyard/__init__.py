@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from rollyard.episode import Episode
     from rollyard.errors import InputError, OutOfTokens, RollyardError, SetupError
     from rollyard.prompts import Layout
-    from rollyard.rollout.filters import mixed_rewards
-    from rollyard.rollout.stream import AsyncStream, Stream
+    from rollyard.rollout.stream import AsyncStream, Stream, mixed_rewards
     from rollyard.types import Group, Prompt, Sample, Sampling, Segment, ToolCall, ToolUse, Turn
     from rollyard.weights.update import Update
     from rollyard.yard.async_yard import AsyncYard
@@ -47,18 +46,6 @@ __all__ = [
     "schedule",
     "tools",
 ]
-# Where the names above are defined, quickest to import first.
-_MODULES = (
-    "errors",
-    "types",
-    "prompts",
-    "batch",
-    "episode",
-    "rollout.filters",
-    "rollout.stream",
-    "yard.blocking",
-    "yard.shared",
-)
 
 
 def __getattr__(name: str) -> Any:
@@ -66,7 +53,7 @@ def __getattr__(name: str) -> Any:
     if name in ("engines", "rewards", "schedule", "tools"):
         return import_module(f"rollyard.{name}")
     if name in __all__:
-        for home in _MODULES:
+        for home in ("errors", "types", "prompts", "episode", "rollout.stream", "yard.blocking", "yard.shared"):
             if found := getattr(import_module(f"rollyard.{home}"), name, None):
                 return found
     raise AttributeError(f"module 'rollyard' has no attribute {name!r}")

@@ -1,7 +1,12 @@
-"""The exceptions that rollyard raises. A fault in one sample is not raised: it is that sample's `error`."""
+"""The exceptions and the logger of rollyard. A fault in one sample is not raised: it is that sample's `error`."""
 
+import logging
+import numbers
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
+
+log = logging.getLogger("rollyard")
 
 
 class RollyardError(Exception):
@@ -64,3 +69,14 @@ def require(module: str, purpose: str, extra: str | None = None) -> Any:
     except ImportError as error:
         how = f"install rollyard with its `{extra}` extra" if extra else "install it in this environment"
         raise SetupError(f"{purpose} needs the package {module} ({error}): {how}") from error
+
+
+def check_positive(name: str, value: Any, whole: bool = False) -> None:
+    kind = numbers.Integral if whole else numbers.Real
+    if isinstance(value, bool) or not (isinstance(value, kind) and 0 < float(value) < 1e9):
+        raise InputError(f"{name} must be a {'whole number' if whole else 'number'} above 0, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -5,7 +5,7 @@ import pytest
 
 from rollyard import Sampling
 from rollyard.engines import Output, Request
-from rollyard.engines.gateway import Gateway
+from rollyard.engines.delegating import Gateway
 from rollyard.engines.registry import make_engines
 
 

@@ -3,7 +3,7 @@ import pytest
 from fake import rows
 from rollyard import Sampling, SetupError, Yard
 from rollyard.engines import Load
-from rollyard.fleet.stalls import StallDetector, Timeouts
+from rollyard.fleet.health import StallDetector, Timeouts
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from fake import assert_whole, rows
 from rollyard import AsyncYard, InputError, Sampling, SetupError, Yard
 from rollyard.fleet import discovery
-from rollyard.llmd.endpoints import Endpoint, write_endpoints
+from rollyard.llmd.session import Endpoint, write_endpoints
 from rollyard.workers.fleet_process import RemoteFleet
 from trainable import until, versions_of, wait_until
 

@@ -11,14 +11,13 @@ from virtual_time import in_virtual_time
 from fake import assert_whole, rows
 from rollyard import AsyncYard, Sampling
 from rollyard.engines import Engine, Info
-from rollyard.fleet import Fleet, TurnRequest
+from rollyard.fleet import Fleet
 from rollyard.fleet.config import FleetConfig
-from rollyard.fleet.health import Health, HealthEvent, next_health, speed_events
+from rollyard.fleet.health import Health, HealthEvent, Timeouts, next_health, speed_events
 from rollyard.fleet.inflight import InflightRequest
 from rollyard.fleet.replica import Replica
-from rollyard.fleet.stalls import Timeouts
 from rollyard.schedule.choice import choose
-from rollyard.types import as_tokens
+from rollyard.types import TurnRequest, as_tokens
 from trainable import until, versions_of
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)

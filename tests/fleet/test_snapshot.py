@@ -13,11 +13,11 @@ from aiohttp import web
 from fake import logprob
 from rollyard import Sampling
 from rollyard.engines.control import Bucket, TensorSpec
-from rollyard.fleet import Fleet, TurnRequest
+from rollyard.fleet import Fleet
 from rollyard.fleet.config import FleetConfig
-from rollyard.fleet.stalls import Timeouts
+from rollyard.fleet.health import Timeouts
 from rollyard.schedule.routers import RoundRobin
-from rollyard.types import NO_TOKENS, as_tokens
+from rollyard.types import NO_TOKENS, TurnRequest, as_tokens
 from trainable import STEP, Trainable, until
 
 both = pytest.mark.parametrize("kind", ["vllm", "sglang"])

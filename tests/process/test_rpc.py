@@ -6,8 +6,7 @@ import threading
 import pytest
 
 from rollyard import RollyardError
-from rollyard.process.rpc import Channel, ConnectionLost
-from rollyard.process.tcp import listen_tcp
+from rollyard.process.rpc import Channel, ConnectionLost, listen_tcp
 
 
 class Unreadable:

@@ -14,7 +14,7 @@ import pytest
 from fake import logprob
 from rollyard import AsyncYard, RollyardError, Sampling
 from rollyard.engines import Control, Engine, Failed, Info, Load, Refused, Unavailable
-from rollyard.fleet.stalls import Timeouts
+from rollyard.fleet.health import Timeouts
 from trainable import STEP, versions_of
 
 RUNS, PARTS = 1000, 4

@@ -1,6 +1,5 @@
 """The interface of a chat API, which parses a request and formats its answer. It does no I/O."""
 
-import logging
 from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any
@@ -9,7 +8,7 @@ import msgspec
 
 from rollyard.chat import Chat
 from rollyard.episode.branch import ChatChoice, ChatRequest
-from rollyard.errors import InputError, RollyardError
+from rollyard.errors import InputError, RollyardError, log
 from rollyard.types import Message, Schema
 
 MAX_CHOICES = 128
@@ -84,4 +83,4 @@ def add_tool_names(messages: list[Message]) -> list[Message]:
 
 @cache
 def warn_of_forced_call() -> None:
-    logging.getLogger("rollyard").warning("a tool_choice that forces a call is taken as auto: the model decides")
+    log.warning("a tool_choice that forces a call is taken as auto: the model decides")

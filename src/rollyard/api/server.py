@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import hmac
-import logging
 import re
 import socket
 from abc import ABC, abstractmethod
@@ -23,10 +22,10 @@ from rollyard.api.openai import ChatCompletions, Completions
 from rollyard.episode import EpisodeContext
 from rollyard.episode.branch import BudgetExhausted, ContextTooLong
 from rollyard.episode.conversation import Conversation, PendingRequest
-from rollyard.errors import InputError, RollyardError, SetupError, Stopped, describe
+from rollyard.errors import InputError, RollyardError, SetupError, Stopped, describe, log
+from rollyard.process.http import start_server
 from rollyard.types import TurnResult
 
-log = logging.getLogger("rollyard")
 EPISODE_HEADER, GROUP_HEADER = "X-Rollyard-Episode", "X-Rollyard-Group"
 MAX_NAME_CHARS = 256
 KEEP_ALIVE_S = 10.0
@@ -83,13 +82,7 @@ class ApiServer(ABC):
         self.requests = 0
 
     async def start(self, listener: socket.socket) -> None:
-        quiet = logging.Logger("rollyard.http", logging.CRITICAL)  # a path or a header may hold a key
-        server = web.Server(
-            self._handle, access_log=None, logger=quiet, handler_cancellation=True, auto_decompress=False
-        )
-        self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
-        await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=4096).start()
+        self._runner = await start_server(self._handle, listener)
 
     async def close(self) -> None:
         await self._runner.cleanup()

@@ -12,8 +12,7 @@ import pyarrow as pa
 from rollyard.batch.metrics import batch_metrics
 from rollyard.batch.tensors import to_tensors, to_verl
 from rollyard.chat.chat import Chat, LazyChat
-from rollyard.errors import InputError, require
-from rollyard.process.limits import check_positive
+from rollyard.errors import InputError, check_positive, require
 from rollyard.store import output
 from rollyard.store.records import flatten
 from rollyard.store.version import __version__

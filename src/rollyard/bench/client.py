@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib.util
+import logging
 import socket
 import subprocess
 import sys
@@ -16,6 +17,9 @@ import numpy as np
 import uvloop
 from aiohttp import web
 
+from rollyard.bench.present import table
+from rollyard.errors import log
+from rollyard.process.http import listen, start_server
 from rollyard.types import Sampling
 from rollyard.yard.async_yard import AsyncYard
 from rollyard.yard.runtime import allow_sockets
@@ -46,8 +50,7 @@ def serve(listener_fd: int, count: int, size: int) -> None:
         return response
 
     async def main() -> None:
-        await (runner := web.ServerRunner(web.Server(handle, access_log=None))).setup()
-        await web.SockSite(runner, socket.socket(fileno=listener_fd), backlog=4096).start()
+        await start_server(handle, socket.socket(fileno=listener_fd))
         await asyncio.to_thread(sys.stdin.read)
 
     uvloop.run(main())
@@ -55,7 +58,7 @@ def serve(listener_fd: int, count: int, size: int) -> None:
 
 @contextlib.contextmanager
 def bare_server(events: int = EVENTS, event_tokens: int = EVENT_TOKENS) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+    with listen("127.0.0.1", 0) as listener:
         program = f"from rollyard.bench.client import serve; serve({listener.fileno()}, {events}, {event_tokens})"
         with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -87,8 +90,9 @@ async def _openai(url: str, prompts: np.ndarray) -> int:
         return sum(await asyncio.gather(*map(request, prompts)))
 
 
-def compare_clients(requests: int) -> dict[str, dict[str, Any]]:
-    """Return each client's wall and CPU seconds, measured after imports and a small round to warm up."""
+def compare_clients(requests: int) -> dict[str, Any]:
+    """Print and return each client's wall and CPU seconds, measured after imports and a small round to warm up."""
+    log.setLevel(logging.ERROR)  # the stub server lacks routes that a yard would warn about
     clients: dict[str, Callable[[str, np.ndarray], Awaitable[int]]] = {"rollyard": _rollyard, "aiohttp": _aiohttp}
     if importlib.util.find_spec("openai"):
         importlib.import_module("openai")
@@ -103,4 +107,14 @@ def compare_clients(requests: int) -> dict[str, dict[str, Any]]:
         return {"seconds": time.monotonic() - started, "cpu_seconds": time.process_time() - cpu, "tokens": tokens}
 
     with bare_server() as url:
-        return {name: uvloop.run(timed(client, url)) for name, client in clients.items()}
+        figures = {name: uvloop.run(timed(client, url)) for name, client in clients.items()}
+    base = figures["aiohttp"]["cpu_seconds"]
+    rows = [
+        (name, f"{f['cpu_seconds']:.2f}", f"{f['cpu_seconds'] / base:.2f}", f"{f['seconds']:.2f}")
+        for name, f in figures.items()
+    ]
+    print(f"{requests:,} requests of {PROMPT_TOKENS:,} ids at once, each answered in {EVENTS} events")
+    print(table(("client", "CPU seconds", "to aiohttp", "seconds"), rows))
+    if "openai" not in figures:
+        print("The openai package is left out: install the `bench` extra.")
+    return {"requests": requests, "clients": figures}

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import logging
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -11,15 +10,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rollyard.bench.live import check_no_failures
-from rollyard.cluster.connect import connect
+from rollyard.bench.present import table
+from rollyard.chat import Chat
+from rollyard.cluster.ray_launcher import connect
 from rollyard.engines.http import Connection
-from rollyard.errors import InputError, SetupError
+from rollyard.errors import InputError, SetupError, log
 from rollyard.prompts import Layout, read_rows
 from rollyard.rollout.config import RolloutConfig
 from rollyard.types import Sampling
 from rollyard.yard.async_yard import AsyncYard
 
-log = logging.getLogger("rollyard")
 EXECUTORS = ("mp", "ray", "actors")
 GSM8K, GSM8K_LAYOUT = "openai/gsm8k", Layout(subset="main", split="test")
 ROUNDS = 3
@@ -49,12 +49,13 @@ class IdleTrainer:
     """This stands in for a trainer's actor: it holds a GPU, and does nothing."""
 
 
-async def compare_executors(benchmark: ExecutorBenchmark) -> dict[str, dict[str, Timing] | str]:
-    """Return the medians of each executor's rounds, or why it did not start."""
+async def compare_executors(benchmark: ExecutorBenchmark) -> dict[str, Any]:
+    """Print and return the medians of each executor's rounds, or why it did not start."""
     ray = await asyncio.to_thread(connect, benchmark.ray)
     prompts = await asyncio.to_thread(_prompts, benchmark)
     gpus = 1 if ray.cluster_resources().get("GPU") else 0
-    results: dict[str, dict[str, Timing] | str] = {}
+    timed: dict[str, dict[str, Timing]] = {}
+    refused: dict[str, str] = {}
     for name in EXECUTORS:
         log.info("starting vLLM with the executor %s", name)
         count = benchmark.replicas * benchmark.tp if name == "actors" else 0
@@ -69,24 +70,33 @@ async def compare_executors(benchmark: ExecutorBenchmark) -> dict[str, dict[str,
                 executor=actors or name,
                 ray=benchmark.ray,
             ) as yard:
-                results[name] = await _measure(yard, prompts, benchmark)
+                timed[name] = await _measure(yard, prompts, benchmark)
         except SetupError as error:
             log.warning("%s", error)
-            results[name] = str(error).partition("\n")[0].partition(". From")[0]
+            refused[name] = str(error).partition("\n")[0].partition(". From")[0]
         finally:
             for actor in actors:
                 ray.kill(actor)
-    if all(isinstance(outcome, str) for outcome in results.values()):
+    if not timed:
         raise SetupError("vLLM started with none of the executors")
-    return results
+    timings = {f"{name}, {mode}": timing for name, modes in timed.items() for mode, timing in modes.items()}
+    best = max(tokens / seconds for seconds, tokens in timings.values())
+    rows = [
+        (label, f"{seconds:.1f}", f"{tokens:,.0f}", f"{tokens / seconds:,.1f}", f"{tokens / seconds / best:.2f}")
+        for label, (seconds, tokens) in timings.items()
+    ]
+    print(f"{benchmark.prompts} prompts of {benchmark.n} samples on vLLM, measured: the median of {ROUNDS} rounds")
+    print(table(("executor", "seconds", "tokens", "tokens/s", "to the best"), rows))
+    for name, reason in refused.items():
+        print(f"{name} did not run: {reason}")
+    figures = {name: {mode: timing._asdict() for mode, timing in modes.items()} for name, modes in timed.items()}
+    return {"prompts": benchmark.prompts, "n": benchmark.n, "executors": figures, "refused": refused}
 
 
 def _prompts(benchmark: ExecutorBenchmark) -> list[list[int]]:
-    from rollyard.chat import Chat
-
-    call = RolloutConfig(layout=Layout() if benchmark.rows else GSM8K_LAYOUT, sampling=benchmark.sampling)
-    preparer = call.preparer(call.scorer(True, "local"), chat=Chat(benchmark.model))
-    prompts = list(preparer.prompts(read_rows(benchmark.rows or GSM8K, call.layout, benchmark.prompts)))
+    config = RolloutConfig(layout=Layout() if benchmark.rows else GSM8K_LAYOUT, sampling=benchmark.sampling)
+    preparer = config.preparer(config.scorer(True, "local"), chat=Chat(benchmark.model))
+    prompts = list(preparer.prompts(read_rows(benchmark.rows or GSM8K, config.layout, benchmark.prompts)))
     if error := next((prompt.error for prompt in prompts if prompt.error), None if prompts else "it has no rows"):
         raise InputError(f"{benchmark.rows or GSM8K}: {error}")
     return [prompt.token_ids.tolist() for prompt in prompts]

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import io
+import logging
 import os
 import sys
 from typing import Annotated
@@ -9,13 +10,12 @@ import typer
 
 from rollyard.cli.bench import bench
 from rollyard.cli.doctor import doctor
+from rollyard.cli.outputs import report, show
 from rollyard.cli.plan import plan
-from rollyard.cli.report import report
 from rollyard.cli.run import run
 from rollyard.cli.serve import serve
-from rollyard.cli.show import show
 from rollyard.cli.up import up
-from rollyard.errors import RollyardError, Stopped
+from rollyard.errors import RollyardError, Stopped, log
 from rollyard.store.version import __version__
 
 app = typer.Typer(
@@ -45,14 +45,11 @@ def _root(
 
 
 def main() -> None:
-    import logging
-
     class StderrHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             # `sys.stderr` is looked up each time, as a progress bar stands in for it.
             print(f"{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
 
-    log = logging.getLogger("rollyard")
     log.handlers, log.propagate = [StderrHandler()], False
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,15 +1,14 @@
 """The command `rollyard bench`, which compares policies, clients or vLLM's executors."""
 
+import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+import uvloop
 
 from rollyard.cli import options
 from rollyard.errors import InputError
-
-if TYPE_CHECKING:
-    from rollyard.bench.executors import ExecutorBenchmark
 
 
 def bench(
@@ -50,11 +49,13 @@ def bench(
     """Compare scheduling policies on one batch: simulated (Qwen3-4B on H200s unless told), or on real engines."""
     options.check_writable(json, plot)
     if workload == "client":
-        return _client(prompts or 1024, json)
+        from rollyard.bench.client import compare_clients
+
+        return options.write_json(json, compare_clients(prompts or 1024))
     if workload == "executors":
         if not model or engines:
             raise InputError("bench executors launches vLLM itself: pass --model, and no --engine")
-        from rollyard.bench.executors import ExecutorBenchmark
+        from rollyard.bench.executors import ExecutorBenchmark, compare_executors
         from rollyard.types import Sampling
 
         benchmark = ExecutorBenchmark(
@@ -68,11 +69,7 @@ def bench(
             ray=ray,
             options=options.engine_options(engine_option),
         )
-        return _executors(benchmark, json)
-    import dataclasses
-
-    import uvloop
-
+        return options.write_json(json, uvloop.run(compare_executors(benchmark)))
     from rollyard.bench import present
     from rollyard.bench.hardware import hardware_for
     from rollyard.bench.live import run_live
@@ -108,45 +105,3 @@ def bench(
     if plot:
         present.plot(plot, title, results)
     return None
-
-
-def _executors(benchmark: "ExecutorBenchmark", json: Path | None) -> None:
-    import uvloop
-
-    from rollyard.bench import executors, present
-
-    results = uvloop.run(executors.compare_executors(benchmark))
-    refused = {name: reason for name, reason in results.items() if isinstance(reason, str)}
-    timed = {name: modes for name, modes in results.items() if not isinstance(modes, str)}
-    timings = {f"{name}, {mode}": timing for name, modes in timed.items() for mode, timing in modes.items()}
-    best = max(tokens / seconds for seconds, tokens in timings.values())
-    rows = [
-        (label, f"{seconds:.1f}", f"{tokens:,.0f}", f"{tokens / seconds:,.1f}", f"{tokens / seconds / best:.2f}")
-        for label, (seconds, tokens) in timings.items()
-    ]
-    prompts, n = benchmark.prompts, benchmark.n
-    print(f"{prompts} prompts of {n} samples on vLLM, measured: the median of {executors.ROUNDS} rounds")
-    print(present.table(("executor", "seconds", "tokens", "tokens/s", "to the best"), rows))
-    for name, reason in refused.items():
-        print(f"{name} did not run: {reason}")
-    figures = {name: {mode: timing._asdict() for mode, timing in modes.items()} for name, modes in timed.items()}
-    options.write_json(json, {"prompts": prompts, "n": n, "executors": figures, "refused": refused})
-
-
-def _client(requests: int, json: Path | None) -> None:
-    import logging
-
-    from rollyard.bench import client, present
-
-    logging.getLogger("rollyard").setLevel(logging.ERROR)  # the stub server lacks routes that a yard would warn about
-    figures = client.compare_clients(requests)
-    base = figures["aiohttp"]["cpu_seconds"]
-    rows = [
-        (name, f"{f['cpu_seconds']:.2f}", f"{f['cpu_seconds'] / base:.2f}", f"{f['seconds']:.2f}")
-        for name, f in figures.items()
-    ]
-    print(f"{requests:,} requests of {client.PROMPT_TOKENS:,} ids at once, each answered in {client.EVENTS} events")
-    print(present.table(("client", "CPU seconds", "to aiohttp", "seconds"), rows))
-    if "openai" not in figures:
-        print("The openai package is left out: install the `bench` extra.")
-    options.write_json(json, {"requests": requests, "clients": figures})

@@ -1,23 +1,23 @@
 """`rollyard run`."""
 
+import asyncio
 import gc
 import importlib
 import os
 import re
 import signal
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
+import uvloop
 from typer import Option
 
 from rollyard.cli import options
 from rollyard.errors import InputError, Stopped
 
-if TYPE_CHECKING:
-    from rollyard.metrics.summary import Summary
-    from rollyard.yard.async_yard import AsyncYard
-    from rollyard.yard.file_run import FileRun
+T = TypeVar("T")
 
 
 def run(
@@ -103,11 +103,7 @@ def run(
     gc.set_threshold(1_000_000, 20, 20)
     if engines:
         _import_numpy_without_threads()
-    import asyncio
-
-    import uvloop
-
-    from rollyard.process.loop import run_until_complete
+    from rollyard.process.tasks import run_until_complete
     from rollyard.prompts import Layout
     from rollyard.rollout.config import GenerateOptions, RolloutConfig
     from rollyard.types import Sampling
@@ -126,7 +122,7 @@ def run(
     file_run = FileRun(source=prompts, out=out, mode=mode, config=RolloutConfig(**keywords))
     yard = AsyncYard(engine_options=options.engine_options(engine_option), **options.flags_for(YardConfig, context))
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        summary = run_until_complete(runner.get_loop(), _until_signal(file_run, yard))
+        summary = run_until_complete(runner.get_loop(), _until_signal(file_run.run(yard)))
     print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {file_run.config.seed})"]))
     gc.freeze()  # or the interpreter spends a second on its way out, looking for cycles in torch
     raise typer.Exit(1 if summary.errors else 0)
@@ -150,11 +146,9 @@ def _import_numpy_without_threads() -> None:
         del os.environ["OPENBLAS_NUM_THREADS"]
 
 
-async def _until_signal(file_run: "FileRun", yard: "AsyncYard") -> "Summary":
+async def _until_signal(work: Coroutine[Any, Any, T]) -> T:
     """Run until a signal stops it in good order. A second signal ends the process, and loses no finished sample."""
-    import asyncio
-
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(file_run.run(yard))
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
     signals = signal.SIGINT, signal.SIGTERM
 
     def stop(number: int, frame: object) -> None:

@@ -1,20 +1,18 @@
 """`rollyard serve`."""
 
+import asyncio
 import gc
 import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+import uvloop
 from typer import Option
 
 from rollyard.cli import options
 from rollyard.errors import InputError
-
-if TYPE_CHECKING:
-    from rollyard.serve.service import GatewayService
-    from rollyard.yard.async_yard import AsyncYard
 
 GRACE_S = 30.0
 GATEWAY_PORT, PICKER_PORT = 8080, 9002
@@ -51,17 +49,21 @@ def serve(
     config: options.Config = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs in front of a pool, and record each episode."""
+    settings = options.engine_options(engine_option)
     if picker:
         if out or not engines:
             raise InputError("with --picker, pass an --engine for each replica, and no --out")
-        return _pick(engines, host, PICKER_PORT if port is None else port, scheduler, pool_wait_s, engine_option)
+        return uvloop.run(_pick(engines, host, PICKER_PORT if port is None else port, scheduler, pool_wait_s, settings))
     if not (out and (model or engines)):
         raise InputError("pass --out, and --model or --engine; or --picker")
     gc.set_threshold(100_000, 20, 20)
+    from yarl import URL
+
     from rollyard.api.server import RequestLimits
+    from rollyard.process.http import listen
     from rollyard.rollout.config import RolloutConfig
     from rollyard.serve.gateway import ApiKeys
-    from rollyard.serve.service import GatewayService
+    from rollyard.serve.service import GatewayService, served_model
     from rollyard.types import MAX_TOKEN_ID, Sampling
     from rollyard.yard.async_yard import AsyncYard
     from rollyard.yard.config import YardConfig
@@ -77,74 +79,39 @@ def serve(
         max_episodes=max_episodes,
         expire_s=expire,
     )
-    keywords = options.flags_for(YardConfig, context) | {"model": model or _served_model(engines or [], engine_option)}
-    yard = AsyncYard(engine_options=options.engine_options(engine_option), **keywords)
-    return _serve(service, yard, host, GATEWAY_PORT if port is None else port)
+    model = model or uvloop.run(served_model(engines or [], settings))
+    yard = AsyncYard(engine_options=settings, **options.flags_for(YardConfig, context) | {"model": model})
+    stop = asyncio.Event()
+
+    def ready() -> None:
+        _set_on_signal(stop)
+        gc.freeze()
+        url = URL.build(scheme="http", host=host, port=listener.getsockname()[1])
+        print(f"serving on {url}; an episode's base URL is {url}/episodes/ID/v1", flush=True)
+
+    with listen(host, GATEWAY_PORT if port is None else port) as listener:
+        summary = uvloop.run(service.run(yard, listener, ready, stop))
+    return print("\n".join([*summary.lines(), f"{'output':<11} {out}"]) if summary else "no episode was recorded")
 
 
-def _served_model(engines: list[str], engine_option: list[str] | None) -> str:
-    """Ask the engines which model they serve, in order to load its tokenizer."""
-    import uvloop
-
-    from rollyard.fleet import Fleet
-    from rollyard.yard.async_yard import AsyncYard
-
-    async def query() -> str:
-        async with AsyncYard(engines, engine_options=options.engine_options(engine_option), probe=False) as yard:
-            fleet = yard._runtime.fleet
-            if not (isinstance(fleet, Fleet) and fleet.pool.info.models):
-                raise InputError("the engines do not name their model: pass --model for its tokenizer")
-            return fleet.pool.info.models[0]
-
-    return uvloop.run(query())
-
-
-def _serve(service: "GatewayService", yard: "AsyncYard", host: str, port: int) -> None:
-    import asyncio
-
-    import uvloop
-    from yarl import URL
-
-    from rollyard.serve.gateway import listen
-
-    async def main() -> Any:
-        stop, loop = asyncio.Event(), asyncio.get_running_loop()
-
-        def ready() -> None:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
-            gc.freeze()
-            url = URL.build(scheme="http", host=host, port=listener.getsockname()[1])
-            print(f"serving on {url}; an episode's base URL is {url}/episodes/ID/v1", flush=True)
-
-        with listen(host, port) as listener:
-            return await service.run(yard, listener, ready, stop)
-
-    summary = uvloop.run(main())
-    print("\n".join([*summary.lines(), f"{'output':<11} {service.out}"]) if summary else "no episode was recorded")
-
-
-def _pick(
-    engines: list[str], host: str, port: int, scheduler: str, pool_wait: float, engine_option: list[str] | None
+async def _pick(
+    engines: list[str], host: str, port: int, scheduler: str, pool_wait_s: float, settings: dict[str, Any]
 ) -> None:
-    import asyncio
-
-    import uvloop
-
     from rollyard.engines.registry import make_engines
     from rollyard.serve.picker import Picker
 
-    async def main() -> None:
-        settings, stop = options.engine_options(engine_option), asyncio.Event()
-        make_engines(engines, None, None, settings)  # for its complaints
-        server = Picker(scheduler, settings, pool_wait)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        try:
-            bound, up = await server.start(engines, host, port), len(server.broker.serving)
-            print(f"picking on {host}:{bound} among {len(engines)} replicas, of which {up} are up", flush=True)
-            await stop.wait()
-        finally:
-            await server.close(GRACE_S)
+    make_engines(engines, None, None, settings)  # so that a wrong URL or option is refused now
+    server = Picker(scheduler, settings, pool_wait_s)
+    _set_on_signal(stop := asyncio.Event())
+    try:
+        bound, up = await server.start(engines, host, port), len(server.broker.serving)
+        print(f"picking on {host}:{bound} among {len(engines)} replicas, of which {up} are up", flush=True)
+        await stop.wait()
+    finally:
+        await server.close(GRACE_S)
 
-    uvloop.run(main())
+
+def _set_on_signal(stop: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))

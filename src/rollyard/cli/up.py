@@ -52,7 +52,7 @@ def up(
         path = endpoints or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")), "endpoints")
         supervisor = stack.enter_context(contextlib.closing(Supervisor(launch, path.absolute())))
         if ray:
-            from rollyard.cluster.connect import connect
+            from rollyard.cluster.ray_launcher import connect
 
             connect(ray)  # before our signal handlers are set, as Ray sets its own for SIGTERM
         for signum in (signal.SIGINT, signal.SIGTERM):

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollyard.errors import InputError
-from rollyard.process.limits import check_positive
+from rollyard.errors import InputError, check_positive
 from rollyard.types import Role
 
 BACKENDS = ("vllm", "sglang", "local")

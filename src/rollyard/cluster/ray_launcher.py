@@ -3,19 +3,33 @@
 import base64
 import contextlib
 import functools
+import logging
 import math
 import os
+import threading
 from collections.abc import Callable
 from typing import Any, cast
 
-from rollyard.cluster.connect import connect
 from rollyard.cluster.engine_process import EngineProcess
 from rollyard.cluster.launch import Launch
 from rollyard.cluster.launcher import PlacementLost, ReplicaPlacement
-from rollyard.errors import RollyardError, SetupError
+from rollyard.errors import RollyardError, SetupError, describe, require
 
+_lock = threading.Lock()
 CALL_TIMEOUT_S = 120.0
 WORKERS_VARIABLE = "ROLLYARD_WORKERS"  # it passes a placement group, or the trainer's actors, to our vLLM executors
+
+
+def connect(address: str) -> Any:
+    """Block until Ray is connected, and return its module. An existing connection is used, and none is ever closed."""
+    ray = require("ray", "Running on Ray", "ray")
+    with _lock:
+        if not ray.is_initialized():
+            try:
+                ray.init(address, logging_level=logging.ERROR)
+            except Exception as error:
+                raise SetupError(f"Ray cannot be reached at {address!r}: {describe(error)}") from error
+    return ray
 
 
 class _ActorProxy:

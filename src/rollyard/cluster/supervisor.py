@@ -1,7 +1,6 @@
 """The supervisor starts a pool, and restarts replicas that exit. Each replica has a thread, as every step blocks."""
 
 import contextlib
-import logging
 import os
 import threading
 import time
@@ -16,10 +15,9 @@ from rollyard.cluster.engine_process import EngineProcess
 from rollyard.cluster.launch import Launch
 from rollyard.cluster.launcher import Launcher, LocalLauncher, PlacementLost, ReplicaPlacement
 from rollyard.cluster.ray_launcher import RayLauncher
-from rollyard.errors import InputError, RollyardError, SetupError, describe
+from rollyard.errors import InputError, RollyardError, SetupError, describe, log
 from rollyard.types import Role
 
-log = logging.getLogger("rollyard")
 START_TIMEOUT_S = 3600.0  # a large model has to be downloaded and compiled
 PLACEMENT_TIMEOUT_S = 600.0  # an autoscaler may have to add nodes
 PROGRESS_S, POLL_S = 10.0, 0.25

@@ -18,7 +18,7 @@ _IN_PROCESS = {
     "sglang": "rollyard.engines.sglang.in_process:SglangEngine",
 }
 _SERVERS = {
-    None: "rollyard.engines.detect:DetectedServer",
+    None: "rollyard.engines.delegating:DetectedServer",
     "vllm": "rollyard.engines.vllm.server:VllmServer",
     "sglang": "rollyard.engines.sglang.server:SglangServer",
 }

@@ -97,8 +97,7 @@ class Branch:
                     seconds=received_at - start,
                 )
                 self.transcript.tool_calls.append(use)
-                times = {"queued": start, "start": start, "end": received_at}
-                event = Event("tool", call.name, **times, prompt_tokens=0, tokens=0, cached_tokens=None, outcome="ok")
+                event = Event(kind="tool", replica=call.name, queued=start, start=start, end=received_at)
                 self.transcript.events.append(event)
 
     def add_answer(self, request: ChatRequest, keys: list[MessageKey], choice: ChatChoice, turn: int) -> None:

@@ -10,10 +10,9 @@ from typing import Any, Literal, get_args
 
 from rollyard.chat import Chat
 from rollyard.chat.calls import Format, Parser
-from rollyard.errors import InputError
+from rollyard.errors import check_choice, check_positive
 from rollyard.fleet import Fleet
 from rollyard.fleet.client import FleetClient
-from rollyard.process.limits import check_positive
 from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt, Schema
 
@@ -36,9 +35,8 @@ class EpisodeOptions:
         for name in ("max_turns", "max_tool_tokens"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name), whole=True)
-        for name, choices in (("tool_format", get_args(Format)), ("thinking", get_args(Thinking))):
-            if getattr(self, name) not in choices:
-                raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        check_choice("tool_format", self.tool_format, get_args(Format))
+        check_choice("thinking", self.thinking, get_args(Thinking))
 
 
 @dataclass(slots=True, kw_only=True)

@@ -29,9 +29,8 @@ from rollyard.episode.context import sample_ids
 from rollyard.episode.transcript import Transcript
 from rollyard.episode.turns import TurnRunner, parse_tool_calls
 from rollyard.errors import InputError, RollyardError, Stopped
-from rollyard.fleet import TurnRequest
 from rollyard.seeds import mix
-from rollyard.types import NO_TOKENS, Finish, Sampling, TurnResult
+from rollyard.types import NO_TOKENS, Finish, Sampling, TurnRequest, TurnResult
 
 _NOTHING = Encoded(NO_TOKENS)
 _SAME_LOGPROBS = ("max_tokens", "stop", "seed")  # the settings that do not change the distribution

@@ -7,7 +7,7 @@ from rollyard.chat.chat import Encoded
 from rollyard.episode.transcript import Transcript
 from rollyard.episode.turns import TurnRunner
 from rollyard.errors import InputError
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.types import Message, ToolCall
 
 CUT = "\n[... cut ...]\n"

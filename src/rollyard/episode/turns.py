@@ -11,8 +11,7 @@ from rollyard.chat.calls import Parser
 from rollyard.episode.context import EpisodeContext
 from rollyard.episode.transcript import Transcript, turn_key
 from rollyard.errors import RollyardError
-from rollyard.fleet import TurnRequest
-from rollyard.types import Prompt, Sampling, ToolCall, TurnResult
+from rollyard.types import Prompt, Sampling, ToolCall, TurnRequest, TurnResult
 
 SavedTurns = dict[int, TurnResult]  # a sample's turns by their keys, from which a rerun of the sample goes on
 STRAY_IMAGE_TOKEN = "the model sampled an image's token, with which no forward pass would take the sample"

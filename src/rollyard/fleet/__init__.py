@@ -1,6 +1,5 @@
 """The fleet runs turns on a pool of replicas: it watches their health, retries requests and updates their weights."""
 
 from rollyard.fleet.fleet import Fleet
-from rollyard.fleet.turns import TurnRequest
 
-__all__ = ["Fleet", "TurnRequest"]
+__all__ = ["Fleet"]

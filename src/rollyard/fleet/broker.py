@@ -12,11 +12,11 @@ from rollyard.engines.base import Info
 from rollyard.errors import Stopped
 from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.dispatcher import Dispatcher
+from rollyard.fleet.health import Timeouts
 from rollyard.fleet.llmd_router import endpoints_of
 from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
-from rollyard.fleet.stalls import Timeouts
 from rollyard.llmd.session import LlmdSession
 from rollyard.schedule import Policy, Ticket
 from rollyard.schedule.choice import choose

@@ -7,9 +7,8 @@ from typing import Any
 
 import msgspec
 
-from rollyard.fleet.turns import TurnRequest
 from rollyard.process.rpc import Channel, ConnectionLost
-from rollyard.types import Sampling, TurnResult
+from rollyard.types import Sampling, TurnRequest, TurnResult
 
 
 class FleetClient:

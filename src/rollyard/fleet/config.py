@@ -6,7 +6,7 @@ from typing import Any
 
 from rollyard.engines.base import Engine
 from rollyard.engines.registry import make_engines
-from rollyard.fleet.stalls import Timeouts
+from rollyard.fleet.health import Timeouts
 from rollyard.schedule.choice import LlmdConfig
 
 

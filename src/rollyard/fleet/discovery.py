@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import re
 import socket
 import time
@@ -14,10 +13,9 @@ from yarl import URL
 
 from rollyard.engines.http import normal_url
 from rollyard.engines.registry import SOURCE
-from rollyard.errors import InputError, SetupError
-from rollyard.process.threads import in_thread
+from rollyard.errors import InputError, SetupError, log
+from rollyard.process.tasks import in_thread
 
-log = logging.getLogger("rollyard")
 FILE_INTERVAL_S, DNS_INTERVAL_S = 0.25, 2.0
 _ENTRY = re.compile(r"((?:prefill|decode)=)?(\S+)")
 

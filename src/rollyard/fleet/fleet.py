@@ -20,14 +20,12 @@ from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.prefill_decode import PrefillDecode, PrefillFailed
 from rollyard.fleet.progress import TurnProgress
-from rollyard.fleet.replica import Replica
+from rollyard.fleet.replica import FleetStats, Replica
 from rollyard.fleet.snapshot import FleetSnapshot
-from rollyard.fleet.stats import FleetStats, ReplicaStats
-from rollyard.fleet.turns import TurnRequest
 from rollyard.fleet.updates import Updates
 from rollyard.schedule import Policy
 from rollyard.schedule.planner import Planner
-from rollyard.types import Sampling, TurnResult
+from rollyard.types import Sampling, TurnRequest, TurnResult
 
 MAX_ATTEMPTS = 8  # a sample fails when this many requests in a row have broken off without a token
 UPDATE_GRACE_S = 30.0
@@ -92,7 +90,7 @@ class Fleet:
             await self._llmd.session.announce()
 
     async def stats(self) -> FleetStats:
-        replicas = [ReplicaStats.of(replica) for replica in self.pool.replicas_and_gateway if not replica.has_left]
+        replicas = [replica.stats() for replica in self.pool.replicas_and_gateway if not replica.has_left]
         version, waiting = self.pool.versions.version, self._dispatcher.waiting
         return FleetStats(version=version, waiting=waiting, tokens=self.tokens, replicas=replicas)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rollyard.engines.base import Engine, Output
 from rollyard.errors import Failed, Refused, RollyardError, Stopped, Unavailable, describe
-from rollyard.fleet.stalls import StallDetector, Timeouts
+from rollyard.fleet.health import StallDetector, Timeouts
 from rollyard.fleet.versions import VersionMark, WeightSet
 from rollyard.types import Event
 

@@ -3,15 +3,14 @@
 import time
 
 from rollyard.engines.base import Info
-from rollyard.engines.gateway import Gateway
+from rollyard.engines.delegating import Gateway
 from rollyard.errors import SetupError
 from rollyard.fleet.health import Health
 from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.progress import TurnProgress
 from rollyard.fleet.replica import Replica
-from rollyard.llmd.endpoints import Endpoint
-from rollyard.llmd.session import LlmdSession, ReportOutcome
+from rollyard.llmd.session import Endpoint, LlmdSession, ReportOutcome
 from rollyard.schedule.choice import LlmdConfig
 
 

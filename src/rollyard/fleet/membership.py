@@ -1,18 +1,16 @@
 """Adds and removes replicas, on request and as the files and DNS names that list them change."""
 
 import asyncio
-import logging
 import time
 
 from rollyard.engines.base import Engine
-from rollyard.errors import InputError, RollyardError
+from rollyard.errors import InputError, RollyardError, log
 from rollyard.fleet import discovery
 from rollyard.fleet.health import Health, HealthEvent
 from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
 
-log = logging.getLogger("rollyard")
 DRAIN_S = 30.0  # what Kubernetes gives a pod between taking it off a service and killing it
 
 

@@ -2,13 +2,12 @@
 
 import asyncio
 import dataclasses
-import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 from rollyard.engines import probes
 from rollyard.engines.base import Engine, Finding, Info
-from rollyard.errors import Failed, RollyardError, SetupError, Unavailable, describe
+from rollyard.errors import Failed, RollyardError, SetupError, Unavailable, describe, log
 from rollyard.fleet import checks
 from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.health import Health, HealthEvent, event_for, next_health
@@ -17,7 +16,6 @@ from rollyard.fleet.timeline import Timeline
 from rollyard.fleet.versions import VersionTracker
 from rollyard.types import Sampling
 
-log = logging.getLogger("rollyard")
 MAX_FAILURES = 3  # a replica goes down when this many requests have failed with no token between them
 STRAGGLER_FACTOR = 4  # a replica may take this many times as long for a call as the slowest that has succeeded
 GATEWAY_INDEX = 1 << 30

@@ -8,9 +8,8 @@ import numpy as np
 from rollyard.engines.base import Request
 from rollyard.fleet.inflight import InflightRequest
 from rollyard.fleet.replica import Replica
-from rollyard.fleet.turns import TurnRequest
 from rollyard.schedule import Ticket
-from rollyard.types import Event, Tokens, TurnResult, keyed
+from rollyard.types import Event, Tokens, TurnRequest, TurnResult, keyed
 
 
 class TurnProgress:
@@ -87,10 +86,7 @@ class TurnProgress:
             replica=replica.name,
             queued=queued_at,
             start=time.time(),
-            end=0.0,
             prompt_tokens=len(self.request.prompt) + len(self.request.response) + len(self.result),
-            tokens=0,
-            cached_tokens=None,
             outcome=outcome,
         )
 

@@ -4,17 +4,14 @@ Whatever answers at an address after an outage may be another process or another
 """
 
 import dataclasses
-import logging
 
 from rollyard.engines import probes
 from rollyard.engines.base import Info
-from rollyard.errors import SetupError
+from rollyard.errors import SetupError, log
 from rollyard.fleet import checks
 from rollyard.fleet.health import Health, HealthEvent
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
-
-log = logging.getLogger("rollyard")
 
 
 async def readmit(pool: Pool, replica: Replica) -> None:

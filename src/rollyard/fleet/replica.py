@@ -1,17 +1,33 @@
-"""One engine of a pool, with the steps that change its weights."""
+"""One engine of a pool: its state, the steps that change its weights, and the statistics that it reports."""
 
 import asyncio
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rollyard.engines.base import Engine, Info
 from rollyard.engines.control import Control
 from rollyard.errors import RollyardError, SetupError
-from rollyard.fleet.health import Health
-from rollyard.fleet.inflight import RequestTracker
-from rollyard.fleet.stalls import Timeouts
+from rollyard.fleet.health import Health, Timeouts
+from rollyard.fleet.inflight import RequestCounts, RequestTracker
 from rollyard.fleet.versions import WeightSet, file_stats
 from rollyard.types import Load, Role
+
+
+class ReplicaStats(NamedTuple):
+    name: str
+    health: str
+    requests: int
+    kv_used: float | None
+    tokens: int
+    counts: RequestCounts
+
+
+class FleetStats(NamedTuple):
+    version: int
+    waiting: int  # requests that the scheduler holds back
+    tokens: int
+    replicas: list[ReplicaStats]
 
 
 @dataclass(slots=True)
@@ -89,6 +105,17 @@ class Replica:
         if self.engine.control is None:
             raise SetupError("cannot take new weights, as its back end has no `control`")
         return self.engine.control
+
+    def stats(self) -> ReplicaStats:
+        requests = self.requests
+        return ReplicaStats(
+            name=self.name,
+            health=self.health.value,
+            requests=len(requests.open),
+            kv_used=self.load.kv_used if requests.open else None,  # an idle replica's load is not read
+            tokens=requests.tokens,
+            counts=requests.counts,
+        )
 
     def reset_failures(self) -> None:
         self.failures = self.outages = 0

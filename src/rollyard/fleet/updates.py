@@ -7,7 +7,6 @@ fail, they get the old weights back.
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +22,7 @@ from rollyard.engines.control import (
     UpdatePlan,
     UpdateTarget,
 )
-from rollyard.errors import InputError, Refused, RollyardError, SetupError
+from rollyard.errors import InputError, Refused, RollyardError, SetupError, log
 from rollyard.fleet.active import ActiveSamples
 from rollyard.fleet.health import HealthEvent
 from rollyard.fleet.inflight import InflightRequest
@@ -32,8 +31,6 @@ from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
 from rollyard.fleet.versions import WeightSet
 from rollyard.schedule import Policy
-
-log = logging.getLogger("rollyard")
 
 
 @dataclass(slots=True)

@@ -1,23 +1,60 @@
 """Keeps llm-d informed of the replicas, and decides whether to ask it now or to fall back on our own policy."""
 
 import asyncio
-import logging
+import os
+import socket
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import yaml
 from yarl import URL
 
-from rollyard.errors import SetupError, Stopped, Unavailable
-from rollyard.llmd.endpoints import Endpoint, resolve, write_endpoints
+from rollyard.errors import SetupError, Stopped, Unavailable, log
 from rollyard.schedule.choice import LlmdConfig
+from rollyard.types import Role
 
-log = logging.getLogger("rollyard")
 BACKOFF_S = 5.0  # after a fault, before llm-d is asked again
 RETRY_S = 0.25  # the same, when there is nothing to fall back on
 FILE_RELOAD_S = 1.0  # the picker reads its endpoints file again within this time
 
 ReportOutcome = Callable[[bool, int, int | None], None]  # takes whether it succeeded, its tokens and its cached tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    index: int
+    url: str
+    role: Role
+    kind: str  # "vllm" or "sglang", which tells the picker the names of its metrics
+    model: str
+
+
+def resolve(url: str) -> tuple[str, int]:
+    """Return the IPv4 address and the port by which the picker knows a replica. This may block on a name server."""
+    parts = URL(url)
+    try:
+        return socket.gethostbyname(parts.host or ""), parts.port or 80
+    except (OSError, UnicodeError):
+        return parts.host or "", parts.port or 80
+
+
+def write_endpoints(path: str, endpoints: Sequence[Endpoint], addresses: Sequence[tuple[str, int]]) -> None:
+    """Replace the file in one step, because the picker watches it."""
+    has_roles = any(endpoint.role == "prefill" for endpoint in endpoints)
+    entries = []
+    for endpoint, (host, port) in zip(endpoints, addresses, strict=True):
+        labels = {"model": endpoint.model, "llm-d.ai/engine-type": endpoint.kind}
+        if has_roles:
+            labels["llm-d.ai/role"] = "prefill" if endpoint.role == "prefill" else "decode"
+        entries.append({"name": f"replica-{endpoint.index}", "address": host, "port": str(port), "labels": labels})
+    file = Path(path).expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    temporary = file.with_name(f".{file.name}.{os.getpid()}")
+    temporary.write_text(yaml.safe_dump({"endpoints": entries}, sort_keys=False))
+    temporary.replace(file)
 
 
 class PickedReplica(NamedTuple):

@@ -6,7 +6,7 @@ from collections import deque
 from datetime import timedelta
 from typing import Any, Self
 
-from rollyard.fleet.stats import FleetStats, ReplicaStats
+from rollyard.fleet.replica import FleetStats, ReplicaStats
 
 LINE_INTERVAL_S = 10.0
 SHOWN_REPLICAS = 16

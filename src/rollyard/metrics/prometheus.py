@@ -1,5 +1,6 @@
-"""A yard's metrics in Prometheus's text format."""
+"""Running totals of a yard's samples, and the page that reports them and its fleet in Prometheus's text format."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -8,10 +9,33 @@ from aiohttp import web
 
 from rollyard.errors import InputError
 from rollyard.fleet.health import Health
-from rollyard.fleet.stats import FleetStats, ReplicaStats
-from rollyard.metrics.counters import Counters
+from rollyard.fleet.replica import FleetStats, ReplicaStats
+from rollyard.process.http import listen, start_server
+from rollyard.types import Sample
 
-Source = Callable[[], Awaitable[tuple[Counters, FleetStats | None]]]
+Source = Callable[[], Awaitable[tuple["Counters", FleetStats | None]]]
+
+
+class Counters:
+    """The totals that the Prometheus page reports. The gateway also counts its responses and episodes here."""
+
+    def __init__(self) -> None:
+        self.samples: Counter[str] = Counter()  # by finish reason
+        self.tool_calls: Counter[str] = Counter()  # by outcome
+        self.answers: Counter[tuple[str, int]] = Counter()  # the gateway's responses, by route and status
+        self.reward_sum = self.tool_s = 0.0
+        self.rewards = 0
+        self.open_episodes: int | None = None
+
+    def add(self, samples: list[Sample]) -> None:
+        for sample in samples:
+            self.samples["error" if sample.error else sample.finish_reason] += 1
+            if sample.reward is not None:
+                self.reward_sum += sample.reward
+                self.rewards += 1
+            for use in sample.tool_calls:
+                self.tool_calls[use.outcome] += 1
+                self.tool_s += use.seconds
 
 
 def address_of(given: int | str) -> tuple[str, int]:
@@ -21,25 +45,12 @@ def address_of(given: int | str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-class Exporter:
-    """An HTTP server that answers every path with the metrics page."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._runner: web.ServerRunner | None = None
-
-    async def start(self, host: str, port: int) -> None:
-        self._runner = web.ServerRunner(web.Server(lambda _: page(self._source), access_log=None), shutdown_timeout=0.1)
-        await self._runner.setup()
-        try:
-            await web.TCPSite(self._runner, host, port).start()
-        except OSError as error:
-            raise InputError(f"metrics cannot be served on {host}:{port}: {error}") from error
-
-    async def close(self) -> None:
-        runner, self._runner = self._runner, None
-        if runner:
-            await runner.cleanup()
+async def export(source: Source, host: str, port: int) -> web.BaseRunner:
+    """Start a server that answers every path with the metrics page."""
+    try:
+        return await start_server(lambda _: page(source), listen(host, port))
+    except InputError as error:
+        raise InputError(f"metrics cannot be served on {host}:{port}: {error.__cause__}") from error
 
 
 async def page(source: Source) -> web.Response:

@@ -12,11 +12,11 @@ import socket
 import sys
 from pkgutil import resolve_name
 
+from rollyard.errors import log
 from rollyard.process.group import ProcessGroup
-from rollyard.process.loop import run_until_complete
 from rollyard.process.rpc import Channel
+from rollyard.process.tasks import run_until_complete
 
-log = logging.getLogger("rollyard")
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from rollyard.process.child import main; main()"
 
 

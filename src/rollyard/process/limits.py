@@ -2,22 +2,15 @@
 
 import asyncio
 import contextlib
-import numbers
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
-from rollyard.errors import InputError, ServiceError, describe
+from rollyard.errors import ServiceError, describe
 
 T = TypeVar("T")
 AcquireSlot = Callable[[], contextlib.AbstractAsyncContextManager[None]]
 GRACE_S = 3.0  # how long a cancelled call may clean up, before it is abandoned and its slot is freed
-
-
-def check_positive(name: str, value: Any, whole: bool = False) -> None:
-    kind = numbers.Integral if whole else numbers.Real
-    if isinstance(value, bool) or not (isinstance(value, kind) and 0 < float(value) < 1e9):
-        raise InputError(f"{name} must be a {'whole number' if whole else 'number'} above 0, not {value!r}")
 
 
 class RateLimiter:

@@ -45,7 +45,7 @@ class SampleStats:
 class RunEvent(Event):
     """A request, a prefill or a tool call, with its place in the run."""
 
-    sample: int  # an index into `RunData.samples`
+    sample: int = 0  # an index into `RunData.samples`
     repeated: int = 0  # uncached tokens that some replica had computed before
 
 

@@ -11,7 +11,7 @@ import cloudpickle
 
 from rollyard.errors import describe
 from rollyard.process.copying import NotCopyable, exact_copy, imported_own_modules
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.process.usercode import load_function
 from rollyard.rewards.values import CallNotCopyable, RewardRaised, RewardTimeout
 

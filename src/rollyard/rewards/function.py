@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 import os
 import pickle
 import sys
@@ -15,14 +14,13 @@ from typing import Any
 import cloudpickle
 
 from rollyard import rewards
-from rollyard.errors import InputError, describe, require
+from rollyard.errors import InputError, describe, log, require
 from rollyard.process.copying import NotCopyable, exact_copy, requested_copy
 from rollyard.process.usercode import load_function
 from rollyard.rewards.calls import CopyResult, RewardCopy, ThreadCaller
 from rollyard.rewards.signatures import Signature
 from rollyard.rewards.values import CallNotCopyable, RewardError, RewardRaised
 
-log = logging.getLogger("rollyard")
 Reward = str | Callable[..., Any]
 Execute = Callable[[RewardCopy | None, bytes], Awaitable[CopyResult]]  # as `RewardExecutor.call`
 ATTEMPTS = 3

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import inspect
 import os
+import pickle
 from collections.abc import Awaitable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollyard.errors import describe
 from rollyard.process.child import ChildProcess, ChildService
 from rollyard.process.copying import NotCopyable
-from rollyard.process.loop import outside_loop
 from rollyard.process.rpc import ConnectionLost
+from rollyard.process.tasks import outside_loop
 from rollyard.rewards.calls import MAX_ASYNC_CALLS, CopyResult, LoadedCopy, RewardCopy, ThreadCaller
+from rollyard.rewards.programs import CodeChecker
 from rollyard.rewards.values import RewardError, RewardRaised, RewardTimeout
 
 MAX_PROCESSES = min(32, max(8, os.cpu_count() or 1))
@@ -167,3 +169,37 @@ class RewardProcessPool:
                     await process.load(copy)
                     self._processes.append(process)
                     return process
+
+
+class ExecutorConfig(NamedTuple):
+    timeout_s: float
+    in_threads: bool  # whether copies run in this process, and not in reward processes
+    sandbox: str
+
+
+class RewardExecutor:
+    def __init__(self, config: ExecutorConfig) -> None:
+        self._config = config
+        self._processes, self._threads = RewardProcessPool(config.timeout_s), ThreadCaller(config.timeout_s)
+        self._loaded: LoadedCopy | None = None
+        self._code_checker: CodeChecker | None = None
+
+    @property
+    def code_checker(self) -> CodeChecker:
+        self._code_checker = self._code_checker or CodeChecker(self._config.sandbox)
+        return self._code_checker
+
+    async def call(self, copy: RewardCopy | None, keywords: bytes) -> CopyResult:
+        """Call a copy. None stands for the built-in reward `code`, which runs in the sandbox."""
+        if copy is None:
+            return CopyResult(pickle.dumps(await self.code_checker.call(pickle.loads(keywords))))
+        if not self._config.in_threads:
+            return await self._processes.call(copy, keywords)
+        if self._loaded is None or self._loaded.copy != copy:
+            self._loaded = LoadedCopy(copy)
+        return await self._threads.call_copy(self._loaded, keywords)
+
+    async def close(self) -> None:
+        await self._processes.close()
+        if self._code_checker:
+            await self._code_checker.close()

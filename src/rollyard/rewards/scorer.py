@@ -1,20 +1,18 @@
 """Gives samples their rewards. Whatever goes wrong becomes that sample's error, and never a score."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from rollyard import rewards
-from rollyard.errors import InputError, describe
+from rollyard.errors import InputError, describe, log
 from rollyard.prompts.layout import Unusable
-from rollyard.rewards.executor import ExecutorConfig, RewardExecutor
 from rollyard.rewards.function import Execute, Reward, RewardFunction
+from rollyard.rewards.processes import ExecutorConfig, RewardExecutor
 from rollyard.rewards.signatures import Candidate
 from rollyard.rewards.values import RewardError, RewardRaised, RewardTimeout, read_score
 from rollyard.types import Prompt, Sample
 
-log = logging.getLogger("rollyard")
 # A row's `data_source`, in lower case, and the reward that it selects. The first match counts.
 _SOURCES = (
     (r"gsm8k", "gsm8k"),

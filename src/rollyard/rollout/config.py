@@ -14,7 +14,7 @@ from rollyard.episode.agents import AgentRegistry, Agents
 from rollyard.episode.context import Thinking
 from rollyard.episode.runner import EpisodeRunner
 from rollyard.errors import InputError
-from rollyard.metrics.counters import Counters
+from rollyard.metrics.prometheus import Counters
 from rollyard.prompts import Layout, Preparer
 from rollyard.prompts.prepare import check_n
 from rollyard.rewards.function import Reward

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,12 +10,11 @@ from rollyard.episode import Halted
 from rollyard.episode.runner import EpisodeSpec
 from rollyard.episode.transcript import context_digest
 from rollyard.episode.turns import SavedTurns
-from rollyard.errors import Stopped
+from rollyard.errors import Stopped, log
 from rollyard.rewards.signatures import Candidate
 from rollyard.rollout.config import RolloutContext
 from rollyard.types import Prompt, Sample
 
-log = logging.getLogger("rollyard")
 LOGGED_BAD_ROWS = 10
 SAMPLES_PER_REPLICA = 512  # enough to make a GPU compute-bound; more only costs the client and the servers CPU
 MIN_CONCURRENCY = 4096

@@ -1,4 +1,4 @@
-"""The public faces of a stream, for async code and for code that blocks."""
+"""The public side of a stream: its iterators, for async code and for code that blocks, and a filter for `keep=`."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from typing import Any, Self
 from rollyard.batch import Batch
 from rollyard.errors import RollyardError
 from rollyard.rollout.stream_driver import StreamDriver
+from rollyard.types import Group
 
 Submit = Callable[[Coroutine[Any, Any, Any]], Any]  # starts a coroutine on the yard's loop, from any thread
 
@@ -101,3 +102,8 @@ class Stream:
     def close(self) -> None:
         with contextlib.suppress(RollyardError):
             self._submit(self._driver.close()).result()
+
+
+def mixed_rewards(group: Group) -> bool:
+    """Keep a group unless its rewards are all equal, which gives no advantage. A group with a failed sample is kept."""
+    return len({sample.reward for sample in group.samples}) > 1 or any(sample.error for sample in group.samples)

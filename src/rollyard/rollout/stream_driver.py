@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import itertools
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from rollyard.batch import Batch
 from rollyard.episode.transcript import context_digest
 from rollyard.episode.turns import SavedTurns
-from rollyard.errors import InputError, RollyardError, describe
-from rollyard.process.threads import in_thread
+from rollyard.errors import InputError, RollyardError, describe, log
+from rollyard.process.tasks import in_thread
 from rollyard.rollout import stream_state
 from rollyard.rollout.config import RolloutConfig, RolloutContext
 from rollyard.rollout.job import Job
@@ -24,7 +23,6 @@ from rollyard.rollout.stream_state import SavedGroup, StreamState
 from rollyard.store.records import flatten, restore
 from rollyard.types import Group, Prompt, Sample
 
-log = logging.getLogger("rollyard")
 # For the scheduler, each batch is due this long after the one before. That is more than a sample takes, so an earlier
 # batch always goes first. A `generate` call, which somebody waits for, goes before all of them.
 BATCH_S = 3600.0

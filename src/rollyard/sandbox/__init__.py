@@ -1,7 +1,7 @@
 """Sandboxes run the code that a model writes, for the code tool and the code reward."""
 
 from rollyard.errors import InputError
-from rollyard.process.http_client import is_url
+from rollyard.process.http import is_url
 from rollyard.sandbox.base import Program, Sandbox
 from rollyard.sandbox.fusion import FusionSandbox
 from rollyard.sandbox.local import LocalSandbox

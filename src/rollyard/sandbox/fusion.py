@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollyard.process.http_client import RetryableError, ServiceClient
+from rollyard.process.http import RetryableError, ServiceClient
 from rollyard.sandbox.base import Limit, Program, ProgramResult, Sandbox
 
 COMPILE_TIMEOUT_S = 10.0

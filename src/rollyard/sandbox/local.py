@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from rollyard.errors import ServiceError, SetupError, describe
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.sandbox import init
 from rollyard.sandbox.base import Limit, Program, ProgramResult, Sandbox
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from rollyard.api.server import has_key, json_response
 from rollyard.engines.base import Engine, Output
 from rollyard.engines.control import Receiver
-from rollyard.engines.embedded.wire import GenerateBody, GenerateChunk
+from rollyard.engines.embedded.server import GenerateBody, GenerateChunk
 from rollyard.engines.registry import make_engines
 from rollyard.engines.wire import StreamError
 from rollyard.errors import Refused, RollyardError

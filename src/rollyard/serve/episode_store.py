@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import secrets
 import time
 from collections import Counter
@@ -18,13 +17,12 @@ from rollyard.episode import EpisodeContext
 from rollyard.episode.conversation import Conversation
 from rollyard.episode.transcript import Transcript
 from rollyard.episode.turns import TurnRunner
-from rollyard.metrics.counters import Counters
+from rollyard.errors import log
+from rollyard.metrics.prometheus import Counters
 from rollyard.seeds import digest
 from rollyard.store.journal import Journal
 from rollyard.store.records import Record, flatten
 from rollyard.types import NO_TOKENS, Prompt, Sample, Sampling
-
-log = logging.getLogger("rollyard")
 
 
 class _EndedEpisode(NamedTuple):

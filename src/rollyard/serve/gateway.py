@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -57,14 +56,6 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
-
-
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=4096)
-    except OSError as error:
-        raise InputError(f"nothing can listen on {host}:{port}: {error}") from error
 
 
 class Gateway(ApiServer):

@@ -22,8 +22,7 @@ from rollyard.store import output
 from rollyard.store.journal import Journal
 from rollyard.store.version import __version__
 from rollyard.yard.async_yard import AsyncYard
-from rollyard.yard.run_identity import describe_pool
-from rollyard.yard.run_output import OutputMode, earlier_settings, open_journal, write_output
+from rollyard.yard.run_output import OutputMode, describe_pool, earlier_settings, open_journal, write_output
 from rollyard.yard.runtime import allow_sockets
 
 GRACE_S = 20.0  # for running requests; Kubernetes kills a pod 30 s after SIGTERM
@@ -99,3 +98,12 @@ class GatewayService:
             await gateway.close()
             await store.close()
         journal.add_timeline([e for e in await fleet.history() if e["time"] > saved_at or e["event"] == "load"])
+
+
+async def served_model(engines: list[str], engine_options: dict[str, Any]) -> str:
+    """Ask the engines which model they serve, in order to load its tokenizer."""
+    async with AsyncYard(engines, engine_options=engine_options, probe=False) as yard:
+        fleet = yard._runtime.fleet
+        if not (isinstance(fleet, Fleet) and fleet.pool.info.models):
+            raise InputError("the engines do not name their model: pass --model for its tokenizer")
+        return fleet.pool.info.models[0]

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollyard.chat.calls import Tag
-from rollyard.errors import InputError
-from rollyard.process.limits import check_positive
+from rollyard.errors import InputError, check_positive
 from rollyard.types import Schema, ToolCall
 
 # A `rollyard.Episode`. That class is in a higher layer, so it cannot be imported here.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.process.limits import GRACE_S, AcquireSlot, CallLimiter
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.tools.base import Tool
 from rollyard.tools.code import Code
 from rollyard.tools.config import load_tools

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from rollyard.chat.calls import Tag
-from rollyard.process.limits import check_positive
-from rollyard.process.threads import in_thread
+from rollyard.errors import check_positive
+from rollyard.process.tasks import in_thread
 from rollyard.sandbox import Program, make_sandbox
 from rollyard.sandbox.base import code_blocks
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, one_string_schema

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from rollyard.errors import InputError, RollyardError, describe
-from rollyard.process.http_client import is_url
+from rollyard.process.http import is_url
 from rollyard.process.usercode import load_function
 from rollyard.tools import verl
 from rollyard.tools.base import Tool

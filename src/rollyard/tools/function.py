@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollyard.errors import InputError, describe
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult
 from rollyard.types import ToolCall
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollyard.errors import InputError, ServiceError, SetupError, describe, require
-from rollyard.process.http_client import is_url, redact_url
+from rollyard.process.http import is_url, redact_url
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, full_schema
 from rollyard.types import ToolCall
 

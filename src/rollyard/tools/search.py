@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 
 from rollyard.chat.calls import Tag
-from rollyard.errors import InputError, ServiceError, require
-from rollyard.process.http_client import ServiceClient, is_url
-from rollyard.process.limits import check_positive
-from rollyard.process.threads import in_thread
+from rollyard.errors import InputError, ServiceError, check_positive, require
+from rollyard.process.http import ServiceClient, is_url
+from rollyard.process.tasks import in_thread
 from rollyard.prompts.layout import Layout, plain
 from rollyard.prompts.sources import input_files, read_rows
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult, one_string_schema

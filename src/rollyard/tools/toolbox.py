@@ -13,7 +13,7 @@ from rollyard.chat.calls import Tag
 from rollyard.chat.images import to_png
 from rollyard.errors import InputError, RollyardError, ServiceError, describe
 from rollyard.process.limits import CallLimiter
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.tools.base import Episode, Tool, ToolError, ToolResult
 from rollyard.types import Event, Schema, ToolCall
 
@@ -70,17 +70,7 @@ class Toolbox:
                 subject = f"the call of {call.name}" if call.name else "the tool call"
                 kind, result = "error", ToolResult(f"Error in {subject}: {reason}")
         result = dataclasses.replace(result, text=result.text.encode(errors="replace").decode())
-        event = Event(
-            kind="tool",
-            replica=call.name,
-            queued=queued,
-            start=start,
-            end=time.time(),
-            prompt_tokens=0,
-            tokens=0,
-            cached_tokens=None,
-            outcome=kind,
-        )
+        event = Event(kind="tool", replica=call.name, queued=queued, start=start, end=time.time(), outcome=kind)
         return ToolOutcome(kind, result, event)
 
     async def begin(self, offered: Sequence[str], episode: Episode, begun: dict[Tool, str]) -> None:

@@ -1,7 +1,6 @@
 """The trainer's side of a weight update, which chooses the transport. It runs in the trainer's thread."""
 
 import contextlib
-import logging
 import os
 import socket
 import threading
@@ -10,13 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.engines.control import UpdatePlan
-from rollyard.errors import InputError, require
+from rollyard.errors import InputError, log, require
 from rollyard.weights.update import FleetCall, PendingUpdate, Update, UpdateOptions, is_adapter
 
 if TYPE_CHECKING:
     from rollyard.weights.transport import TensorTransport
-
-log = logging.getLogger("rollyard")
 
 
 class WeightSender:

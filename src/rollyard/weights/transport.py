@@ -1,10 +1,12 @@
 """Sends tensors through a folder, a broadcast or IPC handles. They are validated before any replica pauses."""
 
+import base64
 import contextlib
 import functools
+import io
 import itertools
-import logging
 import os
+import pickle
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,20 +15,20 @@ from typing import Any
 
 import torch
 import transformers
+from torch.multiprocessing.reductions import reduce_tensor
 
 from rollyard.checkpoint import delta, lora
 from rollyard.checkpoint.folder import read_folder, write_folder
 from rollyard.checkpoint.schema import ModelSchema, validate, validated_tensors, with_ties
 from rollyard.checkpoint.sources import open_source
 from rollyard.checkpoint.tensors import NamedTensor, buckets
-from rollyard.engines.control import UpdateOutcome, UpdatePlan, UpdateTarget
-from rollyard.errors import InputError, RollyardError, describe
+from rollyard.engines.control import Bucket, UpdateOutcome, UpdatePlan, UpdateTarget
+from rollyard.errors import InputError, RollyardError, describe, log
 from rollyard.weights.broadcast import BroadcastGroup
-from rollyard.weights.handles import check_handles, send_handles
-from rollyard.weights.update import PendingUpdate, dtype_name, is_adapter
+from rollyard.weights.update import FleetCall, PendingUpdate, dtype_name, is_adapter, specs_of
 
-log = logging.getLogger("rollyard")
 SOURCE_MODEL = "the model"  # names a schema that was built from the source's own config
+DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
 
 
 class TensorTransport:
@@ -168,3 +170,49 @@ class TensorTransport:
 @functools.cache
 def _warn_unchecked() -> None:
     log.warning("the names and shapes of the weights cannot be checked: give the yard the engines' model")
+
+
+def check_handles(targets: list[UpdateTarget], device: torch.device) -> None:
+    for target in targets:
+        if target.traits.protocol is None or (target.traits.protocol == "vllm" and device.type != "cuda"):
+            raise InputError(f"{target.name} takes no handles of tensors on {device}: use the transport 'folder'")
+
+
+def send_handles(bucket: list[NamedTensor], targets: list[UpdateTarget], call_fleet: FleetCall) -> Any:
+    """Return the replicas that took the bucket."""
+    specs = specs_of(bucket)
+    handles = {protocol: _make_handles(protocol, bucket) for protocol in {t.traits.protocol for t in targets}}
+    messages = {target.replica: Bucket(specs, handles=handles[target.traits.protocol]) for target in targets}
+    return call_fleet("deliver", messages).result()
+
+
+def _make_handles(protocol: str | None, bucket: list[NamedTensor]) -> Any:
+    """Serialise a bucket. It may replace the tensors with copies, so keep it until the engine has answered."""
+    if protocol == "embedded":
+        return bucket  # not a copy, so that emptying it frees the tensors even if the message is still held
+    for index, (name, tensor) in enumerate(bucket):
+        # A pickle holds a view's whole storage, and not every allocator's memory can be shared.
+        bucket[index] = name, tensor.clone(memory_format=torch.contiguous_format)
+    del tensor
+    if (device := bucket[0][1].device).type == "cuda":
+        torch.cuda.synchronize(device)
+    data = io.BytesIO()
+    if protocol == "vllm":
+        pickle.dump([{_uuid(tensor): reduce_tensor(tensor)[1]} for _, tensor in bucket], data)
+    else:
+        _SglangPickler(data).dump(bucket)
+    return base64.b64encode(data.getbuffer()).decode()
+
+
+def _uuid(tensor: torch.Tensor) -> str:
+    return str(torch.cuda.get_device_properties(tensor.device).uuid)
+
+
+class _SglangPickler(pickle.Pickler):
+    """Names a GPU by its UUID, because another process may number the GPUs differently."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.is_cuda):
+            return NotImplemented
+        rebuild, arguments = reduce_tensor(value)
+        return rebuild, (*arguments[:DEVICE_ARGUMENT], _uuid(value), *arguments[DEVICE_ARGUMENT + 1 :])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from rollyard.engines.control import TensorSpec, UpdateMode, UpdatePlan
-from rollyard.errors import InputError
+from rollyard.errors import InputError, check_choice
 
 Transport = Literal["auto", "folder", "broadcast", "handles"]
 DTYPES = ("float32", "bfloat16", "float16")
@@ -44,11 +44,10 @@ class UpdateOptions:
     dtype: Any = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("mode", get_args(UpdateMode)), ("transport", get_args(Transport))):
-            if getattr(self, name) not in choices:
-                raise InputError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        if self.dtype is not None and dtype_name(self.dtype) not in DTYPES:
-            raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        check_choice("mode", self.mode, get_args(UpdateMode))
+        check_choice("transport", self.transport, get_args(Transport))
+        if self.dtype is not None:
+            check_choice("dtype", dtype_name(self.dtype), DTYPES)
         is_int = isinstance(self.version, int) and not isinstance(self.version, bool)
         if self.version is not None and not (is_int and 0 <= self.version <= MAX_VERSION):
             raise InputError(f"version must be a whole number, at least 0, not {self.version!r}")

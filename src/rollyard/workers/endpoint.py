@@ -7,11 +7,10 @@ from collections.abc import Hashable
 import numpy as np
 
 from rollyard.episode.turns import SavedTurns
-from rollyard.fleet import Fleet, TurnRequest
+from rollyard.fleet import Fleet
 from rollyard.process.limits import RateLimiter
-from rollyard.process.rpc import Channel
-from rollyard.process.tcp import RpcAddress
-from rollyard.types import Tokens, TurnResult
+from rollyard.process.rpc import Channel, RpcAddress
+from rollyard.types import Tokens, TurnRequest, TurnResult
 
 TurnsByOwner = dict[int, SavedTurns]
 _prompts: weakref.WeakValueDictionary[int, Tokens] = weakref.WeakValueDictionary()

@@ -6,27 +6,25 @@ another from the last snapshot, and the calls that were lost are made again.
 
 import asyncio
 import contextlib
-import logging
 import operator
 import pickle
 from typing import Any, cast
 
 import uvloop
 
-from rollyard.errors import RollyardError
-from rollyard.fleet import Fleet, TurnRequest
+from rollyard.errors import RollyardError, log
+from rollyard.fleet import Fleet
 from rollyard.fleet.client import FleetClient
 from rollyard.fleet.membership import Membership
+from rollyard.fleet.replica import FleetStats
 from rollyard.fleet.snapshot import FleetSnapshot
-from rollyard.fleet.stats import FleetStats
 from rollyard.fleet.updates import Updates
 from rollyard.process.child import ChildProcess, ChildService, ParentService
 from rollyard.process.copying import requested_copy
 from rollyard.process.rpc import Channel, ConnectionLost, RemoteObject
-from rollyard.types import TurnResult
+from rollyard.types import TurnRequest, TurnResult
 from rollyard.workers.endpoint import FleetEndpoint, share_prompt
 
-log = logging.getLogger("rollyard")
 NAME = "the process of rollyard's fleet"
 CLOSE_S = 45.0
 MAX_RESTARTS = 5  # in a row, within one pass over prompts or one update, with no turn finished in between

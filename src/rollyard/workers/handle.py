@@ -3,20 +3,17 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import os
 import sys
 from typing import Any
 
-from rollyard.cluster.connect import connect
-from rollyard.errors import RollyardError, SetupError, describe
+from rollyard.cluster.ray_launcher import connect
+from rollyard.errors import RollyardError, SetupError, describe, log
 from rollyard.process.child import ChildProcess, ParentService
-from rollyard.process.rpc import Channel, ConnectionLost
-from rollyard.process.tcp import RpcAddress
+from rollyard.process.rpc import Channel, ConnectionLost, RpcAddress
 from rollyard.workers.endpoint import FleetEndpoint, TurnsByOwner
 from rollyard.workers.worker import RunnerSpec, WorkerService, serve_in_thread
 
-log = logging.getLogger("rollyard")
 CLOSE_S = 10.0
 NAME = "a worker"
 _worker_ids = itertools.count()

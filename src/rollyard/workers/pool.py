@@ -6,21 +6,19 @@ worker of its own, and split again at each loss, until the task at fault is alon
 
 import asyncio
 import contextlib
-import logging
 import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from rollyard.episode import Halted
-from rollyard.errors import RollyardError, SetupError
-from rollyard.fleet.stalls import Timeouts
+from rollyard.errors import RollyardError, SetupError, log
+from rollyard.fleet.health import Timeouts
 from rollyard.process.rpc import ConnectionLost
 from rollyard.workers.endpoint import FleetEndpoint
 from rollyard.workers.handle import WorkerHandle
 from rollyard.workers.worker import RunnerSpec
 
-log = logging.getLogger("rollyard")
 T = TypeVar("T")
 START_S = 120.0
 SILENT_STALLS = 20  # an agent that computes can keep its worker's loop from answering for a long time

@@ -17,7 +17,7 @@ from rollyard.episode.turns import SavedTurns
 from rollyard.errors import InputError, RollyardError, describe
 from rollyard.process.rpc import ConnectionLost
 from rollyard.rewards.calls import CopyResult, RewardCopy
-from rollyard.rewards.executor import RewardExecutor
+from rollyard.rewards.processes import RewardExecutor
 from rollyard.rewards.signatures import Candidate
 from rollyard.rewards.values import RewardError
 from rollyard.types import Prompt

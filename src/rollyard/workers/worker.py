@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import logging
 import os
 import pickle
 import sys
@@ -22,13 +21,14 @@ from rollyard.chat import Chat
 from rollyard.episode import EpisodeContext, EpisodeOptions, Halted
 from rollyard.episode.agents import AgentRegistry
 from rollyard.episode.runner import EpisodeRunner, EpisodeSpec
+from rollyard.errors import log
 from rollyard.fleet.client import FleetClient
 from rollyard.process.child import ChildService
 from rollyard.process.limits import AcquireSlot
-from rollyard.process.loop import run_until_complete
-from rollyard.process.tcp import RpcAddress, listen_tcp
+from rollyard.process.rpc import RpcAddress, listen_tcp
+from rollyard.process.tasks import run_until_complete
 from rollyard.rewards.calls import CopyResult, RewardCopy
-from rollyard.rewards.executor import ExecutorConfig, RewardExecutor
+from rollyard.rewards.processes import ExecutorConfig, RewardExecutor
 from rollyard.tools.base import Tool
 from rollyard.tools.cache import ToolCache
 
@@ -73,7 +73,7 @@ class WorkerService(ChildService):
         with contextlib.suppress(OSError):
             os.chdir(folder)
         sys.path += [path for path in paths if path not in sys.path]
-        logging.getLogger("rollyard").setLevel(log_level)
+        log.setLevel(log_level)
         address, self._accepted = await listen_tcp(self._host, None, "the fleet")
         return address
 

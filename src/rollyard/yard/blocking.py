@@ -13,7 +13,7 @@ import uvloop
 
 from rollyard.batch import Batch
 from rollyard.engines.base import Engine
-from rollyard.process.loop import run_until_complete
+from rollyard.process.tasks import run_until_complete
 from rollyard.rollout.config import GenerateOptions, RolloutConfig
 from rollyard.rollout.stream import Stream
 from rollyard.rollout.stream_driver import StreamConfig

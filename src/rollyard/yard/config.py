@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from rollyard.cluster.launch import Launch
 from rollyard.engines.base import Engine
-from rollyard.errors import InputError
+from rollyard.errors import InputError, check_positive
 from rollyard.fleet.config import FleetConfig
-from rollyard.fleet.stalls import Timeouts
+from rollyard.fleet.health import Timeouts
 from rollyard.metrics.prometheus import address_of
-from rollyard.process.limits import check_positive
 from rollyard.sandbox import make_sandbox
 from rollyard.schedule import Policy
 from rollyard.schedule.choice import choose

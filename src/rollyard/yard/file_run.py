@@ -24,8 +24,15 @@ from rollyard.store.version import __version__
 from rollyard.types import Prompt, Sample
 from rollyard.yard.async_yard import AsyncYard, start_thread
 from rollyard.yard.config import YardConfig
-from rollyard.yard.run_identity import check_same, describe_pool, describe_run
-from rollyard.yard.run_output import OutputMode, earlier_settings, open_journal, write_output
+from rollyard.yard.run_output import (
+    OutputMode,
+    check_same,
+    describe_pool,
+    describe_run,
+    earlier_settings,
+    open_journal,
+    write_output,
+)
 
 
 class _JournalSink:

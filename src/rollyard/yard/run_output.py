@@ -1,16 +1,38 @@
-"""The output of `rollyard run` or `rollyard serve`. Samples go to a journal, which becomes the file at the end."""
+"""Opens the output of `rollyard run` or `rollyard serve`, and checks that a resumed run is the same run.
+
+Samples go to a journal, which becomes the file at the end. Addresses and limits on time may change at a resume.
+"""
 
 import contextlib
+import dataclasses
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
+from rollyard.engines.probes import model_keys
+from rollyard.episode.agents import DEFAULT
 from rollyard.errors import InputError
+from rollyard.fleet import Fleet
 from rollyard.metrics.summary import Summary
+from rollyard.process.usercode import source_file
+from rollyard.prompts.sources import fingerprint
+from rollyard.rollout.config import RolloutConfig
 from rollyard.store import output
 from rollyard.store.journal import Journal
+from rollyard.yard.runtime import Runtime
 
 OutputMode = Literal["new", "resume", "overwrite"]
+_NOT_COMPARED = ("input", "model", "engines", "served")
+_MEANINGS = {
+    "input_sha256": "the input has changed",
+    "tokenizer_sha256": "the tokenizer or the chat template has changed",
+    "reward_sha256": "the reward's file has changed",
+    "agent_sha256": "the agent's file has changed",
+    "tools_sha256": "the tools file has changed",
+}
 
 
 @contextlib.contextmanager
@@ -48,3 +70,55 @@ def write_output(out: Path, journal: Journal, summary: Summary) -> Summary:
     assert journal.header
     output.write_output(out, summary.counting(journal.records()), journal.header | {"timeline": journal.timeline})
     return summary
+
+
+def describe_run(source: str, config: RolloutConfig, dtype: str | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "input": source,
+        "input_sha256": fingerprint(source),
+        "limit": config.limit,
+        "n": config.n,
+        "dtype": dtype,
+    }
+    settings |= dataclasses.asdict(config.sampling) | dataclasses.asdict(config.layout)
+    settings |= dataclasses.asdict(config.episode_options)
+    files = [Path(str(source)).expanduser() for source in config.tools]
+    settings["tools"] = [file.name for file in files]
+    settings["tools_sha256"] = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+    agents = {"agent" if name == DEFAULT else f"agent {name}": spec for name, spec in config.agents.given.items()}
+    for name, spec in ({"reward": config.reward, "agent": None} | agents).items():
+        settings[name] = spec
+        if isinstance(spec, str) and ":" in spec:
+            path = source_file(spec)
+            settings[name] = f"{path.name}:{spec.rpartition(':')[2]}"
+            settings[f"{name}_sha256"] = hashlib.sha256(path.read_bytes()).hexdigest()
+    return msgspec.json.decode(msgspec.json.encode(settings))  # type: ignore[no-any-return]
+
+
+def describe_pool(runtime: Runtime, fleet: Fleet) -> dict[str, Any]:
+    chat, pool = runtime.chat, fleet.pool
+    return {
+        "model": runtime.config.model_name,
+        "tokenizer_sha256": chat and chat.fingerprint(),
+        "served": list(pool.info.models),
+        "weights": pool.info.weights or "default",
+        "engines": [
+            {"name": r.name, "kind": r.info and r.info.kind, "version": r.info and r.info.version} for r in pool.members
+        ],
+    }
+
+
+def check_same(out: object, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Refuse to resume a run whose settings have changed. Those that its release did not have are not compared."""
+    changes = [
+        _MEANINGS.get(name) or f"{name} was {before[name]!r} and is now {value!r}"
+        for name, value in now.items()
+        if name not in _NOT_COMPARED and before.get(name, value) != value
+    ]
+    old, new = before.get("served"), now.get("served")
+    if old and new and not model_keys(old) & model_keys(new):
+        changes.append(f"the model was {old[0]} and is now {new[0]}")
+    if changes:
+        raise InputError(
+            f"{out} cannot be resumed: {'; '.join(changes)}. Undo that, or pass --overwrite to start again"
+        )

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import os
 import resource
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -16,13 +15,12 @@ from rollyard.chat.tokenizer import NoTokenizer
 from rollyard.engines.probes import model_keys
 from rollyard.episode import EpisodeContext
 from rollyard.episode.runner import EpisodeRunner
-from rollyard.errors import RollyardError
+from rollyard.errors import RollyardError, log
 from rollyard.fleet import Fleet
-from rollyard.fleet.stats import FleetStats
-from rollyard.metrics.counters import Counters
-from rollyard.metrics.prometheus import Exporter
+from rollyard.fleet.replica import FleetStats
+from rollyard.metrics.prometheus import Counters, export
 from rollyard.process.copying import exact_copy, requested_copy
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.rewards.scorer import Scorer
 from rollyard.rollout.config import RolloutConfig, RolloutContext
 from rollyard.rollout.job import default_concurrency
@@ -35,7 +33,6 @@ from rollyard.workers.worker import RunnerSpec, UserCode
 from rollyard.yard.config import YardConfig
 from rollyard.yard.startup import make_fleet
 
-log = logging.getLogger("rollyard")
 T = TypeVar("T")
 SPARE_FILES = 128
 CLOSED = "this yard is closed: make a new one"
@@ -50,7 +47,7 @@ class Runtime:
         self.fleet: AnyFleet | None = None
         self.chat: Chat | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._exporter = Exporter(self.stats)
+        self._exporter = contextlib.AsyncExitStack()
         self._worker_pool: WorkerPool | None = None
         self._launched = contextlib.ExitStack()
         self._fleet_users = 0  # while there are any, the fleet stays in the process where it is
@@ -60,7 +57,7 @@ class Runtime:
         fleet, self.fleet, self.closed = self.fleet, None, True
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._stop_engines)
-            stack.push_async_callback(self._exporter.close)
+            stack.push_async_callback(self._exporter.aclose)
             stack.push_async_callback(self.tool_cache.close)
             if fleet:
                 stack.push_async_callback(fleet.close)
@@ -194,9 +191,9 @@ class Runtime:
         self._loop, config = asyncio.get_running_loop(), self.config
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(self._stop_engines)
-            undo.push_async_callback(self._exporter.close)
+            undo.push_async_callback(self._exporter.aclose)
             if config.metrics_address:
-                await self._exporter.start(*config.metrics_address)
+                self._exporter.push_async_callback((await export(self.stats, *config.metrics_address)).cleanup)
             if config.launch:  # a wrong tokenizer must show before the engines have taken minutes to start
                 await asyncio.to_thread(self._load_chat)
             fleet = await make_fleet(config, self._launched)

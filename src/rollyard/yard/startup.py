@@ -14,7 +14,7 @@ from rollyard.engines.registry import make_engines
 from rollyard.errors import SetupError
 from rollyard.fleet import Fleet, discovery
 from rollyard.fleet.config import FleetConfig
-from rollyard.process.threads import in_thread
+from rollyard.process.tasks import in_thread
 from rollyard.yard.config import YardConfig
 
 

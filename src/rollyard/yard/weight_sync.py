@@ -1,15 +1,13 @@
 """A yard's side of weight updates, sleep and wake."""
 
-import logging
 from typing import Any
 
 from rollyard.engines.control import UpdateOutcome
-from rollyard.errors import RollyardError
+from rollyard.errors import RollyardError, log
 from rollyard.weights.sender import WeightSender
 from rollyard.weights.update import Update, UpdateOptions
 from rollyard.yard.runtime import Runtime
 
-log = logging.getLogger("rollyard")
 ASLEEP = "the pool is asleep: call wake()"
 DISCARDED = "the pool discarded its weights: call update_weights()"
 

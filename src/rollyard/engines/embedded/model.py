@@ -1,6 +1,5 @@
 """Loads a model, and chooses the fastest runner that agrees with its plain forward pass."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,9 @@ from rollyard.engines.embedded.cohorts import CohortRunner
 from rollyard.engines.embedded.packed import PackedRunner
 from rollyard.engines.embedded.sequence import ModelRunner, Sequence
 from rollyard.engines.embedded.vision import VisionEncoder
-from rollyard.errors import SetupError, describe
+from rollyard.errors import SetupError, describe, log
 from rollyard.types import Sampling
 
-log = logging.getLogger("rollyard")
 _DTYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 MAX_KV_TOKENS = 1 << 20  # the trie costs about 300 bytes of host memory for each
 

@@ -1,7 +1,5 @@
 """The embedded engine's prefix cache, which maps tokens to the slots of the KV pool."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 SCRATCH = 0  # the slot that takes the KV of a token that is cached already
@@ -21,7 +19,7 @@ class SlotTrie:
         self._ref_counts = np.zeros(capacity + 1, np.int32)
         self._released_at = np.zeros(capacity + 1, np.int64)
         self._clock = 0
-        self._free: Iterator[int] = iter(range(1, capacity + 1))
+        self._free = iter(range(1, capacity + 1))
 
     @property
     def available(self) -> int:
@@ -60,7 +58,7 @@ class SlotTrie:
         if slot := next(self._free, None):
             return slot
         idle = np.flatnonzero(self._ref_counts[1:] == 0) + 1
-        evicted = idle[np.argsort(self._released_at[idle])[: self.capacity // 32 + 1]].tolist()
+        evicted: list[int] = idle[np.argsort(self._released_at[idle])[: self.capacity // 32 + 1]].tolist()
         for slot in evicted:
             del self._children[self._keys.pop(slot)]
         self._free = iter(evicted)

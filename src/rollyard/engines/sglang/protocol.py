@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import logging
 from abc import abstractmethod
 from typing import Any
 
@@ -21,9 +20,8 @@ from rollyard.engines.wire import (
     record_version,
     sampling_fields,
 )
-from rollyard.errors import Failed, Refused, RollyardError
+from rollyard.errors import Failed, Refused, RollyardError, log
 
-log = logging.getLogger("rollyard")
 VERSIONS = ("1.0", "1.0")
 
 

@@ -1,7 +1,6 @@
 """The parts of vLLM's requests and weight updates that are the same over HTTP and in process."""
 
 import contextlib
-import logging
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 from rollyard.engines.base import Finding, Output, Request
 from rollyard.engines.control import Bucket, Receiver, Rendezvous
 from rollyard.engines.wire import sampling_fields
-from rollyard.errors import Failed
+from rollyard.errors import Failed, log
 
-log = logging.getLogger("rollyard")
 VERSIONS = ("0.32", "0.35")
 CPU_STEP_TOKENS = 2048  # vLLM's default max_num_batched_tokens on a CPU
 

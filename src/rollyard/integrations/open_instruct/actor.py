@@ -14,8 +14,7 @@ from rollyard.chat.tokenizer import load_tokenizer
 from rollyard.engines.control import Bucket, Rendezvous, TensorSpec
 from rollyard.errors import RollyardError, require
 from rollyard.fleet import Fleet
-from rollyard.integrations.open_instruct.environments import Environments
-from rollyard.integrations.open_instruct.groups import generate_group
+from rollyard.integrations.open_instruct.rollouts import Environments, generate_group
 from rollyard.yard.blocking import Yard
 
 POLL_S = 0.1

@@ -3,20 +3,18 @@
 import functools
 import inspect
 import itertools
-import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollyard.engines.base import Engine
-from rollyard.errors import InputError, RollyardError
+from rollyard.errors import InputError, RollyardError, log
 from rollyard.rollout.config import GenerateOptions
 from rollyard.seeds import mix
 from rollyard.types import Sample, Sampling
 from rollyard.yard.blocking import Yard
 from rollyard.yard.shared import SharedYard
 
-log = logging.getLogger("rollyard")
 ERROR = "rollout_error"
 _GENERATE_KEYWORDS = GenerateOptions.__annotations__.keys() - {"n", "sampling", "reward", "limit"}
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 from typing import Any
 
 import ray
@@ -10,13 +9,12 @@ from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorke
 from verl.utils.tracking import Tracking
 from verl.workers.rollout.replica import TokenOutput
 
-from rollyard.errors import InputError, SetupError
+from rollyard.errors import InputError, SetupError, log
 from rollyard.integrations.verl.balancer import BalancerProxy
 from rollyard.integrations.verl.messages import VerlSettings
 from rollyard.integrations.verl.scheduler import SchedulerActor
 from rollyard.schedule.choice import choose
 
-log = logging.getLogger("rollyard")
 OPTIONS = "actor_rollout_ref.rollout.custom.rollyard"
 
 

@@ -1,9 +1,11 @@
-"""The engine for a URL that was given without a back end."""
+"""Engines that pass each request to another adapter: a server of a kind that is detected, and a proxy for a pool."""
 
-from collections.abc import Callable
+import asyncio
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from rollyard.engines.base import Info, Output, Request
+from rollyard.engines.base import Engine, Info, Output, Request
 from rollyard.engines.embedded.server import EmbeddedServer
 from rollyard.engines.http import HttpEngine
 from rollyard.engines.sglang.server import SglangServer, model_info
@@ -43,3 +45,30 @@ class DetectedServer(HttpEngine):
 
     async def load(self) -> Load:
         return await self.adapter.load()
+
+
+class Gateway(HttpEngine):
+    """Sends requests to the proxy in its replicas' protocol, and aborts to all of the replicas directly."""
+
+    _replicas: list[HttpEngine]
+    _adapter: HttpEngine  # a copy of the first replica's, which sends to the proxy
+
+    def set_replicas(self, engines: Sequence[Engine]) -> None:
+        """Set the replicas behind the proxy. Call it before the first request."""
+        adapters = [engine.adapter if isinstance(engine, DetectedServer) else engine for engine in engines]
+        if replicas := [adapter for adapter in adapters if isinstance(adapter, HttpEngine)]:
+            self._replicas, self._adapter = replicas, copy.copy(replicas[0])
+            self._adapter.connection = self.connection
+
+    async def start(self) -> Info:
+        return Info(kind="gateway")
+
+    async def stream(self, request: Request, out: Output) -> None:
+        await self._adapter.stream(request, out)
+
+    async def send_abort(self, request_id: str) -> None:
+        await asyncio.gather(*(replica.send_abort(request_id) for replica in self._replicas))
+
+    async def load(self) -> Load:
+        """Report a constant token count, so that no probe is sent: one replica's answer says nothing of another."""
+        return Load(tokens=0)

@@ -1,10 +1,14 @@
-"""This module posts JSON to a service whose calls are safe to retry, such as a retriever or a remote sandbox."""
+"""HTTP plumbing: starting a server, and posting JSON to a service whose calls are safe to retry."""
 
 import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
+from aiohttp import web
 from yarl import URL
 
 from rollyard.errors import InputError, ServiceError, describe
@@ -21,6 +25,24 @@ def is_url(text: object) -> bool:
 def redact_url(url: str) -> str:
     """Remove the user, the password and the query, which may hold secrets."""
     return str(URL(url).with_user(None).with_query(None))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
+        )
+    except OSError as error:
+        raise InputError(f"nothing can listen on {host}:{port}: {error}") from error
+
+
+async def start_server(handler: Callable[[web.BaseRequest], Awaitable[Any]], listener: socket.socket) -> web.BaseRunner:
+    """Serve on a socket until the result's `cleanup`. A handler is cancelled when its client disconnects."""
+    quiet = logging.Logger("rollyard.http", logging.CRITICAL)  # a path or a header may hold a key
+    server = web.Server(handler, access_log=None, logger=quiet, handler_cancellation=True, auto_decompress=False)
+    await (runner := web.ServerRunner(server, shutdown_timeout=0.1)).setup()
+    await web.SockSite(runner, listener, backlog=4096).start()
+    return runner
 
 
 class RetryableError(ServiceError):
