@@ -127,7 +127,7 @@ def test_a_command(block, localize, tmp_path):
         run_rollyard(
             localize("run prompts.parquet --engine http://gpu1:8000 --model Qwen/Qwen3-4B --out out.parquet").split()
         )
-    cluster = runpy.run_path(ROOT / "tests" / "deploy" / "test_kuberay.py")["Cluster"](tmp_path)
+    cluster = runpy.run_path(ROOT / "tests" / "deploy" / "test_kuberay.py")["FakeCluster"](tmp_path)
 
     def run(line):
         program, *arguments = shlex.split(localize(line), comments=True)

@@ -95,13 +95,13 @@ def test_a_sampled_image_token_is_an_error_here_too(tmp_path):
 
 
 def test_a_fault_of_the_pool_is_the_samples_error_whatever_the_agent_returns(fake, family):
-    async def forgiving(episode):
+    async def ignore_errors(episode):
         with contextlib.suppress(RuntimeError):
             await harness()(episode)
         return 0
 
     with Yard([fake(script=lambda _: 400).url], model=family("qwen3")[0]) as yard:
-        (sample,) = yard.generate(ROWS[:1], agent=forgiving)
+        (sample,) = yard.generate(ROWS[:1], agent=ignore_errors)
     assert sample.reward is None and "scripted fault" in sample.error
 
 

@@ -154,8 +154,9 @@ def test_agents_keep_their_cache_without_metrics_and_beside_other_traffic(has_me
 
 def test_questions_about_shared_documents_finish_sooner_for_knowing_the_shared_prefixes():
     shape = Shape(LogNormal(100, 0.4), LogNormal(300, 0.45), 2048, prefix_tokens=16_000, prefixes=16)
-    workload, replicas = shape.workload("documents", 0, 128, n=4), [H200] * 4
-    assert seconds(workload, replicas) < 0.95 * seconds(workload, replicas, disabled="shared prefixes")
+    draws, replicas = [shape.workload("documents", seed, 128, n=4) for seed in range(3)], [H200] * 4
+    unaware_s = sum(seconds(draw, replicas, disabled="shared prefixes") for draw in draws)
+    assert sum(seconds(draw, replicas) for draw in draws) < 0.95 * unaware_s
 
 
 def test_a_sample_migrates_when_that_pays_and_never_back():

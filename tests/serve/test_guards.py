@@ -74,7 +74,7 @@ async def test_large_bodies_and_long_queues_are_refused(fake, family, tmp_path):
         for _ in range(100):
             yield b" " * 100
 
-    replica, settings = fake(), {"limits": RequestLimits(body_bytes=1000, requests=2), "episodes": 3}
+    replica, settings = fake(), {"limits": RequestLimits(body_bytes=1000, requests=2), "max_episodes": 3}
     async with serving(AsyncYard([replica.url], model=family("qwen3")[0]), tmp_path / "o.jsonl", **settings) as served:
         await served.say("e", [user("x" * 1000)], 413)
         assert (await served.post("/v1/messages", status=413, data=endless()))["error"]["type"] == "request_too_large"
@@ -101,7 +101,7 @@ async def test_no_file_is_read_and_a_url_is_fetched_only_from_an_allowed_host(tm
     def showing(url):
         return [user([{"type": "image_url", "image_url": {"url": url}}])]
 
-    host, limits = type("Images", (Fake,), {"_handle": handle})(), RequestLimits(100_000, image_hosts={"127.0.0.1"})
+    host, limits = type("Images", (Fake,), {"_handle": handle})(), RequestLimits(body_bytes=100_000, image_hosts={"127.0.0.1"})
     yard = AsyncYard(model=tiny_vision.save(tmp_path / "tiny", "idefics3"))
     async with serving(yard, out := tmp_path / "o.jsonl", limits=limits) as served:
         for url, why in (

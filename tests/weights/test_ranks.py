@@ -49,7 +49,7 @@ def run_updates(folder, owner):
             transport = "handles" if seed < len(forms) else "folder"
             update = yard.update_weights(form(nudged(load(folder), seed)), transport=transport)
             assert update.version == yard.version == seed + 1
-            assert not owns or holds(yard._own, nudged(load(folder), seed)), seed
+            assert not owns or holds(yard._yard, nudged(load(folder), seed)), seed
 
         wrong = fsdp2(load(folder)).state_dict()
         for source in (wrong | {"extra": wrong["model.norm.weight"]}, iter([("extra", torch.ones(1)), *wrong.items()])):
@@ -61,7 +61,7 @@ def run_updates(folder, owner):
             yard.update_weights(fsdp2(with_adapter(folder)))
             if owns:
                 merged = with_adapter(folder).merge_and_unload()
-                torch.testing.assert_close(dict(held(yard._own)), dict(merged.state_dict()))
+                torch.testing.assert_close(dict(held(yard._yard)), dict(merged.state_dict()))
     with Yard(model=folder) as alone, pytest.raises(InputError, match="SharedYard"):
         alone.update_weights(wrong)
 

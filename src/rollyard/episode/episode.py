@@ -284,7 +284,7 @@ class Episode:
         finish = "length" if self._sequence.overflowed else self._finish
         if self._conversation:
             metadata = metadata | self._conversation.metadata()
-            finish = self._conversation.finish if finish == "stop" else finish
+            finish = self._conversation.finish if finish == "stop" or self._conversation.refused else finish
         if finish == "stop" and self._tool_output_cut:
             finish = "tool_output"
         segments = [transcript.segment(self._context.chat, self._single_turn) for transcript in self._transcripts()]

@@ -108,6 +108,8 @@ def _write_parquet(file: IO[bytes], records: Iterable[Record], header: dict[str,
 
 
 def to_table(records: Sequence[Record]) -> pa.Table:
+    with contextlib.suppress(AttributeError):  # pyarrow's first look for pandas raises this if its import is blocked
+        pa.array([])
     columns = {name: [getattr(record, name) for record in records] for name in SCHEMA.names}
     columns |= {name: [record.array(name) for record in records] for name in DTYPES}
     columns["events"] = [list(map(msgspec.structs.astuple, record.events)) for record in records]
