@@ -11,8 +11,7 @@ from rollyard import Sampling
 from rollyard.api.server import RequestLimits
 from rollyard.process.http import listen
 from rollyard.rollout.config import RolloutConfig
-from rollyard.serve.gateway import ApiKeys
-from rollyard.serve.service import GatewayService
+from rollyard.serve.gateway import ApiKeys, GatewayService
 from rollyard.store.output import read_records
 from rollyard.store.records import restore
 

@@ -1,8 +1,12 @@
-"""Derives seeds that are the same for a retry, and differ for anything else."""
+"""Derives seeds that are the same for a retry, and differ for anything else, and numbers the samples."""
 
 import hashlib
+import itertools
+import secrets
 
 _MASK = 2**64 - 1
+# The ids by which the scheduler knows samples. They start at random, because several processes may share a scheduler.
+sample_ids = itertools.count(secrets.randbits(30) << 32)
 
 
 def digest(data: bytes) -> int:

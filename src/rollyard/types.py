@@ -3,9 +3,10 @@
 import dataclasses
 import math
 import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -294,3 +295,16 @@ class TurnRequest(msgspec.Struct):
     deadline: float | None = None  # on the monotonic clock
     key: int = 0  # set by a worker: identifies this turn if its episode is replayed
     owner: int | None = None  # set by a worker: that episode's id, if it is not `sample`
+
+
+class Closing(ABC):
+    """The base of a class that a `with` block closes."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -7,6 +7,7 @@ import pytest
 from rollyard.engines.contract import EngineContract
 from rollyard.engines.embedded.packed import PackedRunner
 from rollyard.engines.registry import make_engines
+from rollyard.process.http import listen, start_server
 from rollyard.serve.embedded import EngineServer
 
 STEP_S = 0.02  # the contract aborts a request of 300 tokens, which must not finish first on a busy machine
@@ -48,7 +49,7 @@ class TestEmbeddedServer(EngineContract):
     async def engine(self, model, slow_steps):
         (inner,) = make_engines([], model, None, {})
         await inner.start()
-        runner = await EngineServer(inner, "key", None).serve("127.0.0.1", 0)
+        runner = await start_server(EngineServer(inner, "key", None).handle, listen("127.0.0.1", 0))
         (engine,) = make_engines([f"127.0.0.1:{runner.addresses[0][1]}"], None, None, {"api_key": "key"})
         yield engine
         await engine.close()

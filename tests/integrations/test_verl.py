@@ -8,8 +8,7 @@ import pytest
 
 from fake import logprob, rows
 from rollyard import InputError, RollyardError, Sampling, Yard
-from rollyard.integrations.verl.balancer import BalancerProxy
-from rollyard.integrations.verl.messages import VerlSettings
+from rollyard.integrations.verl.balancer import BalancerProxy, VerlSettings
 from rollyard.integrations.verl.scheduler import SchedulerActor
 from trainable import until
 

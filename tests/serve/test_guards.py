@@ -101,7 +101,10 @@ async def test_no_file_is_read_and_a_url_is_fetched_only_from_an_allowed_host(tm
     def showing(url):
         return [user([{"type": "image_url", "image_url": {"url": url}}])]
 
-    host, limits = type("Images", (Fake,), {"_handle": handle})(), RequestLimits(body_bytes=100_000, image_hosts={"127.0.0.1"})
+    host, limits = (
+        type("Images", (Fake,), {"_handle": handle})(),
+        RequestLimits(body_bytes=100_000, image_hosts={"127.0.0.1"}),
+    )
     yard = AsyncYard(model=tiny_vision.save(tmp_path / "tiny", "idefics3"))
     async with serving(yard, out := tmp_path / "o.jsonl", limits=limits) as served:
         for url, why in (

@@ -12,7 +12,7 @@ from envoy.service.ext_proc.v3 import external_processor_pb2_grpc as services
 
 from fake import assert_exact
 from rollyard import Yard
-from rollyard.llmd.protocol import header_map
+from rollyard.llmd.ext_proc import header_map
 from rollyard.serve.picker import Picker, UsageReader, read_request
 
 Request = messages.ProcessingRequest

@@ -6,18 +6,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from rollyard.api.base import (
-    ApiError,
-    ChatApi,
-    add_tool_names,
-    sse_event,
-    tool_schema,
-    warn_of_forced_call,
-    without_none,
-)
+from rollyard.api.base import ApiError, ChatApi, chat_request, sse_event, without_none
 from rollyard.chat import Chat
 from rollyard.chat.messages import Content, join_contents
-from rollyard.episode.branch import ChatChoice, ChatRequest
+from rollyard.episode.branch import ChatChoice
 from rollyard.errors import InputError
 from rollyard.types import Message, ToolCall
 
@@ -71,18 +63,15 @@ class _Body(msgspec.Struct):
 class Messages(ChatApi):
     def __init__(self, body: bytes, chat: Chat, model: str) -> None:
         parsed = msgspec.json.decode(body, type=_Body)
-        if (choice := (parsed.tool_choice or {}).get("type", "auto")) not in ("auto", "none"):
-            warn_of_forced_call()
         if (parsed.output_config or {}).get("format"):
             raise InputError("output_config.format is not supported: leave it out")
-        messages = add_tool_names([message for each in parsed.messages for message in _messages(each)])
-        system = [{"role": "system", "content": _content(parsed.system, "\n")}] if parsed.system else []
-        tools = [tool_schema(tool.name, tool.description, tool.input_schema) for tool in parsed.tools or ()]
+        messages = [message for each in parsed.messages for message in _messages(each)]
+        if parsed.system and messages:
+            messages.insert(0, {"role": "system", "content": _content(parsed.system, "\n")})
+        tools = ((tool.name, tool.description, tool.input_schema) for tool in parsed.tools or ())
         changes = without_none(temperature=parsed.temperature, top_p=parsed.top_p, top_k=parsed.top_k)
         changes |= without_none(max_tokens=parsed.max_tokens, stop=parsed.stop_sequences)
-        self.requests = [
-            ChatRequest(system + messages, tools=tools or None, may_call=choice != "none", changes=changes)
-        ]
+        self.requests = [chat_request(messages, tools, (parsed.tool_choice or {}).get("type"), changes)]
         self.streams, self._blocks = bool(parsed.stream), 0
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
         self._head["model"] = parsed.model or model
@@ -90,11 +79,8 @@ class Messages(ChatApi):
     def response(self, answers: list[ChatChoice]) -> dict[str, Any]:
         (answer,) = answers
         content = [{"type": "text", "text": answer.text}] * bool(answer.text or not answer.calls)
-        return (
-            self._head
-            | {"content": content + list(map(_tool_use, answer.calls)), "usage": _usage(answer)}
-            | _stop_fields(answer)
-        )
+        content += map(_tool_use, answer.calls)
+        return self._head | {"content": content, "usage": _usage(answer)} | _stop_fields(answer)
 
     def stream_start(self, prompt_tokens: int) -> bytes:
         empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
@@ -102,9 +88,8 @@ class Messages(ChatApi):
         return _event("message_start", message=self._head | empty | {"usage": usage})
 
     def stream_delta(self, index: int, text: str) -> bytes:
-        start = (
-            b"" if self._blocks else _event("content_block_start", index=0, content_block={"type": "text", "text": ""})
-        )
+        block = {"type": "text", "text": ""}
+        start = b"" if self._blocks else _event("content_block_start", index=0, content_block=block)
         self._blocks = 1
         return start + _event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
 
@@ -115,13 +100,10 @@ class Messages(ChatApi):
         for index, call in enumerate(answer.calls, self._blocks):
             delta = {"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
             events.append(_event("content_block_start", index=index, content_block=_tool_use(call) | {"input": {}}))
-            events += [
-                _event("content_block_delta", index=index, delta=delta),
-                _event("content_block_stop", index=index),
-            ]
-        return b"".join(
-            [*events, _event("message_delta", delta=_stop_fields(answer), usage=_usage(answer)), _event("message_stop")]
-        )
+            events.append(_event("content_block_delta", index=index, delta=delta))
+            events.append(_event("content_block_stop", index=index))
+        events.append(_event("message_delta", delta=_stop_fields(answer), usage=_usage(answer)))
+        return b"".join(events) + _event("message_stop")
 
     @staticmethod
     def error_body(error: ApiError) -> dict[str, Any]:
@@ -169,9 +151,8 @@ def _messages(parsed: _Message) -> list[Message]:
 def _content(blocks: str | list[_Block], separator: str = "") -> Content:
     if isinstance(blocks, str):
         return blocks
-    return join_contents(
-        (b.text if b.type == "text" else _image(b) for b in blocks if b.type in ("text", "image")), separator
-    )
+    parts = (b.text if b.type == "text" else _image(b) for b in blocks if b.type in ("text", "image"))
+    return join_contents(parts, separator)
 
 
 def _image(block: _Block) -> Content:

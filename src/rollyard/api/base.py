@@ -1,6 +1,7 @@
 """The interface of a chat API, which parses a request and formats its answer. It does no I/O."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -63,24 +64,28 @@ def without_none(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def tool_schema(name: str, description: str | None, parameters: dict[str, Any] | None) -> Schema:
-    if not isinstance((parameters or {}).get("properties", {}), dict):
-        raise InputError(f"the properties of the tool {name} must be an object")
-    return {"type": "function", "function": without_none(name=name, description=description, parameters=parameters)}
-
-
-def add_tool_names(messages: list[Message]) -> list[Message]:
-    """Give each tool result the name of its tool. Templates need that, and the APIs send only the call's id."""
+def chat_request(
+    messages: list[Message], tools: Iterable[tuple[str, str | None, Any]], tool_choice: Any, changes: dict[str, Any]
+) -> ChatRequest:
+    """Build the request for a chat. Each tool is given as its name, its description and its parameters."""
+    if tool_choice not in (None, "auto", "none"):
+        _warn_of_forced_call()
+    schemas: list[Schema] = []
+    for name, description, parameters in tools:
+        if not isinstance((parameters or {}).get("properties", {}), dict):
+            raise InputError(f"the properties of the tool {name} must be an object")
+        function = without_none(name=name, description=description, parameters=parameters)
+        schemas.append({"type": "function", "function": function})
     if not messages:
         raise InputError("messages must not be empty")
-    names: dict[str, str] = {}
+    names: dict[str, str] = {}  # templates need each result's tool, and the APIs send only the call's id
     for message in messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
         if message.get("tool_call_id") in names:
             message["name"] = names[message["tool_call_id"]]
-    return messages
+    return ChatRequest(messages, tools=schemas or None, may_call=tool_choice != "none", changes=changes)
 
 
 @cache
-def warn_of_forced_call() -> None:
+def _warn_of_forced_call() -> None:
     log.warning("a tool_choice that forces a call is taken as auto: the model decides")

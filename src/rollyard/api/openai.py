@@ -7,21 +7,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from rollyard.api.base import (
-    MAX_CHOICES,
-    ApiError,
-    ChatApi,
-    add_tool_names,
-    sse_event,
-    tool_schema,
-    warn_of_forced_call,
-    without_none,
-)
+from rollyard.api.base import MAX_CHOICES, ApiError, ChatApi, chat_request, sse_event, without_none
 from rollyard.chat import Chat
 from rollyard.chat.messages import Content, join_contents
 from rollyard.episode.branch import ChatChoice, ChatRequest
 from rollyard.errors import InputError
-from rollyard.types import Message, as_tokens
+from rollyard.types import Message, ToolCall, as_tokens
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _UNSUPPORTED = ("top_logprobs", "logit_bias", "functions", "echo", "suffix", "response_format")
@@ -120,15 +111,11 @@ class _OpenAi(ChatApi):
         if unsupported := [name for name in _UNSUPPORTED if getattr(body, name)]:
             raise InputError(f"{unsupported[0]} is not supported: leave it out")
         self.n, self.streams, self._chat, self._body = body.n or 1, bool(body.stream), chat, body
-        self._head = {
-            "id": self._id_prefix + secrets.token_hex(12),
-            "created": int(time.time()),
-            "model": body.model or model,
-        }
+        self._head: dict[str, Any] = {"id": self._id_prefix + secrets.token_hex(12), "created": int(time.time())}
+        self._head["model"] = body.model or model
+        same_names = {name: getattr(body, name) for name in _Sampling.__struct_fields__}
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        return without_none(
-            max_tokens=max_tokens, **{name: getattr(body, name) for name in _Sampling.__struct_fields__}
-        )
+        return without_none(max_tokens=max_tokens, **same_names)
 
     @staticmethod
     def error_body(error: ApiError) -> dict[str, Any]:
@@ -162,16 +149,9 @@ class ChatCompletions(_OpenAi):
 
     def __init__(self, body: bytes, chat: Chat, model: str) -> None:
         parsed = msgspec.json.decode(body, type=_ChatBody)
-        if parsed.tool_choice not in (None, "auto", "none"):
-            warn_of_forced_call()
-        tools = [tool_schema(*msgspec.structs.astuple(tool.function)) for tool in parsed.tools or ()]
-        messages, changes = (
-            add_tool_names(list(map(_message, parsed.messages))),
-            self._read_options(parsed, chat, model),
-        )
-        self.requests = [
-            ChatRequest(messages, tools=tools or None, may_call=parsed.tool_choice != "none", changes=changes)
-        ]
+        tools = (msgspec.structs.astuple(tool.function) for tool in parsed.tools or ())
+        changes = self._read_options(parsed, chat, model)
+        self.requests = [chat_request(list(map(_message, parsed.messages)), tools, parsed.tool_choice, changes)]
 
     def response(self, answers: list[ChatChoice]) -> dict[str, Any]:
         choices = []
@@ -187,9 +167,7 @@ class ChatCompletions(_OpenAi):
         return self._chunk(index, delta={"content": text})
 
     def stream_end(self, answers: list[ChatChoice]) -> bytes:
-        chunks = [
-            self._chunk(index, delta=_tool_calls(answer, True)) for index, answer in enumerate(answers) if answer.calls
-        ]
+        chunks = [self._chunk(i, delta=_tool_calls(a, numbered=True)) for i, a in enumerate(answers) if a.calls]
         chunks += [self._chunk(index, delta={}, **self._finish_fields(answer)) for index, answer in enumerate(answers)]
         return b"".join(chunks) + self._last_events(answers)
 
@@ -212,33 +190,25 @@ class Completions(_OpenAi):
         prompts: list[Any] = [given] if isinstance(given, str) or all(type(p) is int for p in given) else given
         if len(prompts) * self.n > MAX_CHOICES:
             raise InputError(f"a request may ask for at most {MAX_CHOICES} completions")
-        self.requests = [
-            ChatRequest(text=p) if isinstance(p, str) else ChatRequest(tokens=as_tokens(p)) for p in prompts
-        ]
-        for request in self.requests:
-            request.changes = changes
+        contexts = ({"text": each} if isinstance(each, str) else {"tokens": as_tokens(each)} for each in prompts)
+        self.requests = [ChatRequest(**context, changes=changes) for context in contexts]
 
     def response(self, answers: list[ChatChoice]) -> dict[str, Any]:
-        return self._response(
-            [{"index": i, "text": a.text, **self._finish_fields(a)} for i, a in enumerate(answers)], answers
-        )
+        choices = [{"index": i, "text": answer.text, **self._finish_fields(answer)} for i, answer in enumerate(answers)]
+        return self._response(choices, answers)
 
     def stream_delta(self, index: int, text: str) -> bytes:
         return self._chunk(index, text=text)
 
     def stream_end(self, answers: list[ChatChoice]) -> bytes:
-        return b"".join(
-            self._chunk(i, text="", **self._finish_fields(a)) for i, a in enumerate(answers)
-        ) + self._last_events(answers)
+        chunks = [self._chunk(index, text="", **self._finish_fields(answer)) for index, answer in enumerate(answers)]
+        return b"".join(chunks) + self._last_events(answers)
 
     def _finish_fields(self, answer: ChatChoice) -> dict[str, Any]:
         wanted = self._body.logprobs is not None and self._body.logprobs is not False
         logprobs = {"tokens": self._token_texts(answer), "token_logprobs": answer.logprobs} if wanted else None
-        return {
-            "finish_reason": "stop" if answer.stopped else "length",
-            "logprobs": logprobs,
-            "token_ids": answer.tokens,
-        }
+        reason = "stop" if answer.stopped else "length"
+        return {"finish_reason": reason, "logprobs": logprobs, "token_ids": answer.tokens}
 
 
 def _message(parsed: _Message) -> Message:
@@ -246,10 +216,8 @@ def _message(parsed: _Message) -> Message:
     text = content if isinstance(content, str) else join_contents(map(_part, content))
     message: Message = {"role": "system" if parsed.role == "developer" else parsed.role, "content": text}
     if parsed.tool_calls and parsed.role == "assistant":
-        message["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.function.name, "arguments": _arguments(c.function)}}
-            for c in parsed.tool_calls
-        ]
+        calls = (ToolCall(call.function.name, _arguments(call.function), call.id) for call in parsed.tool_calls)
+        message["tool_calls"] = [call.to_dict() for call in calls]
     return message | ({"tool_call_id": parsed.tool_call_id or ""} if parsed.role == "tool" else {})
 
 
@@ -259,12 +227,9 @@ def _part(part: _Part) -> Content:
 
 
 def _arguments(function: _CalledFunction) -> Any:
+    given = function.arguments
     try:
-        return (
-            msgspec.json.decode(function.arguments or "{}")
-            if isinstance(function.arguments, str)
-            else function.arguments
-        )
+        return msgspec.json.decode(given or "{}") if isinstance(given, str) else given
     except msgspec.DecodeError as error:
         raise InputError(f"the arguments of a call of {function.name} are not JSON") from error
 

@@ -20,8 +20,7 @@ from rollyard.api.deltas import DeltaStreamer, TurnPoller
 from rollyard.api.images import load_images
 from rollyard.api.openai import ChatCompletions, Completions
 from rollyard.episode import EpisodeContext
-from rollyard.episode.branch import BudgetExhausted, ContextTooLong
-from rollyard.episode.conversation import Conversation, PendingRequest
+from rollyard.episode.conversation import BudgetExhausted, ContextTooLong, Conversation, PendingRequest
 from rollyard.errors import InputError, RollyardError, SetupError, Stopped, describe, log
 from rollyard.process.http import start_server
 from rollyard.types import TurnResult

@@ -30,11 +30,11 @@ class ExecutorBenchmark:
     """The settings of `bench executors`."""
 
     model: str
-    rows: str | None
-    prompts: int
+    rows: str | None = None
+    prompts: int = 128
     n: int
     sampling: Sampling
-    replicas: int
+    replicas: int = 1
     tp: int
     ray: str
     options: Mapping[str, Any]

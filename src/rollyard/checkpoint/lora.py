@@ -15,6 +15,8 @@ from rollyard.errors import InputError
 
 PEFT_PREFIX = "base_model.model."
 MERGE_ROWS = 1024  # the rows that are held in float32 at a time
+_NOT_MERGEABLE = ["lora_bias", "target_parameters", "layer_replication", "trainable_token_indices"]
+_NOT_MERGEABLE += ["alora_invocation_tokens", "use_qalora"]
 _ADAPTER_TENSOR = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)\b")
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module)\.")
 
@@ -101,14 +103,7 @@ def merged_folder(folder: Path, model: str | None, schema: ModelSchema | None) -
 def _check_mergeable(config: Mapping[str, Any], where: str) -> None:
     if (kind := str(getattr(config.get("peft_type"), "value", config.get("peft_type")))) != "LORA":
         raise InputError(f"{where} is of the kind {kind}, and only LoRA can be merged")
-    for name in (
-        "lora_bias",
-        "target_parameters",
-        "layer_replication",
-        "trainable_token_indices",
-        "alora_invocation_tokens",
-        "use_qalora",
-    ):
+    for name in _NOT_MERGEABLE:
         if config.get(name):
             raise InputError(f"{where} uses {name}, which cannot be merged here: pass the merged model")
 

@@ -8,10 +8,9 @@ from typing import Annotated
 
 import typer
 
-from rollyard.cli.bench import bench
+from rollyard.cli.bench import bench, plan
 from rollyard.cli.doctor import doctor
 from rollyard.cli.outputs import report, show
-from rollyard.cli.plan import plan
 from rollyard.cli.run import run
 from rollyard.cli.serve import serve
 from rollyard.cli.up import up

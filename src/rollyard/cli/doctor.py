@@ -43,13 +43,13 @@ def doctor(
     if engines and not urls:
         raise InputError(f"{', '.join(engines)} lists no replica")
     replicas = make_engines(urls, model, backend, options.engine_options(engine_option))
-    for diagnosis in uvloop.run(diagnose(replicas, temperature)):
-        print(f"\n{diagnosis.engine.name}")
-        if info := diagnosis.info:
+    for engine, (info, findings) in uvloop.run(diagnose(replicas, temperature)).items():
+        print(f"\n{engine.name}")
+        if info:
             print(f"  {info.kind} {info.version or ''}, serving {info.models[0] if info.models else 'a model'}")
             sizes = (("context", info.context_tokens), ("KV cache", info.kv_tokens))
             print("  " + ", ".join(f"{name} {f'{size:,} tokens' if size else 'unknown'}" for name, size in sizes))
-        for finding in diagnosis.findings:
+        for finding in findings:
             print(f"  {finding.level}: {finding.text}")
             problems += finding.level == "error"
     noun = "problem" if problems == 1 else "problems"

@@ -62,8 +62,7 @@ def serve(
     from rollyard.api.server import RequestLimits
     from rollyard.process.http import listen
     from rollyard.rollout.config import RolloutConfig
-    from rollyard.serve.gateway import ApiKeys
-    from rollyard.serve.service import GatewayService, served_model
+    from rollyard.serve.gateway import ApiKeys, GatewayService, served_model
     from rollyard.types import MAX_TOKEN_ID, Sampling
     from rollyard.yard.async_yard import AsyncYard
     from rollyard.yard.config import YardConfig

@@ -5,12 +5,10 @@ They are plain data that can cross processes. The exception is `Bucket.handles` 
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from rollyard.engines.base import Control as Control
 from rollyard.errors import SetupError
-
-UpdateMode = Literal["keep", "recompute", "drain"]
 
 
 class TensorSpec(NamedTuple):
@@ -81,34 +79,3 @@ class Receiver(Control):
     async def load_changes(self, file: str, label: str) -> None:
         """Apply a delta file. It is called only if the traits have `applies_changes`."""
         raise NotImplementedError
-
-
-class UpdateTarget(NamedTuple):
-    """A replica that an update would reach."""
-
-    replica: int
-    name: str
-    starts: int  # changes whenever it may have restarted
-    traits: ReceiverTraits
-
-
-class UpdatePlan(NamedTuple):
-    """The state of the fleet just before an update."""
-
-    version: int
-    models: tuple[str, ...]
-    folder: str | None  # of the current weights
-    targets: list[UpdateTarget]
-
-    @property
-    def copies_ties(self) -> bool:
-        return any(target.traits.copies_ties for target in self.targets)
-
-
-class UpdateOutcome(NamedTuple):
-    """The fleet's report of a finished update. Its dictionaries are keyed by the replica's name."""
-
-    version: int
-    paused_s: dict[str, float]
-    missed: dict[str, str]
-    by_changes: bool  # whether every replica applied the delta, and none read the whole folder

@@ -6,18 +6,9 @@ from typing import Any
 
 from rollyard.chat.messages import as_parts
 from rollyard.episode.transcript import Transcript
-from rollyard.errors import InputError
 from rollyard.types import Event, Message, Schema, Tokens, ToolCall, ToolUse
 
 MessageKey = tuple[Any, ...]
-
-
-class ContextTooLong(InputError):
-    """The context has no room for an answer."""
-
-
-class BudgetExhausted(InputError):
-    """The episode has used its tokens or its turns."""
 
 
 @dataclass(slots=True)

@@ -1,8 +1,6 @@
 """What all episodes of one `generate` call or stream share."""
 
 import asyncio
-import itertools
-import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,8 +15,6 @@ from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt, Schema
 
 Thinking = Literal["keep", "template"]
-# The ids by which the scheduler knows samples. They start at random, because several processes may share a scheduler.
-sample_ids = itertools.count(secrets.randbits(30) << 32)
 _starting_server = threading.Lock()
 
 

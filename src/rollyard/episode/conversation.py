@@ -15,25 +15,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollyard.chat.chat import Encoded
-from rollyard.episode.branch import (
-    Branch,
-    BudgetExhausted,
-    ChatChoice,
-    ChatRequest,
-    ContextTooLong,
-    MessageKey,
-    message_key,
-    message_text,
-)
-from rollyard.episode.context import sample_ids
+from rollyard.episode.branch import Branch, ChatChoice, ChatRequest, MessageKey, message_key, message_text
 from rollyard.episode.transcript import Transcript
 from rollyard.episode.turns import TurnRunner, parse_tool_calls
 from rollyard.errors import InputError, RollyardError, Stopped
-from rollyard.seeds import mix
+from rollyard.seeds import mix, sample_ids
 from rollyard.types import NO_TOKENS, Finish, Sampling, TurnRequest, TurnResult
 
 _NOTHING = Encoded(NO_TOKENS)
 _SAME_LOGPROBS = ("max_tokens", "stop", "seed")  # the settings that do not change the distribution
+
+
+class ContextTooLong(InputError):
+    """The context has no room for an answer."""
+
+
+class BudgetExhausted(InputError):
+    """The episode has used its tokens or its turns."""
 
 
 class PendingTurn(NamedTuple):
@@ -172,7 +170,7 @@ class Conversation:
         key = next(key for repeat in itertools.count(1) if (key := mix(first_key, repeat)) not in self._used_keys)
         self._used_keys.add(key)
         sample_id = self._idle_ids.pop() if self._idle_ids else next(sample_ids)
-        seed = mix(key, prompt.epoch, prompt.row, self._turns.sample)
+        seed = mix(key, prompt.epoch, prompt.row, self._turns.spec.sample)
         request = self._turns.request(sample_id, context, sampling, room=room, seed=seed, key=key)
         self._tasks.add(task := asyncio.create_task(self._turns.run(request)))
         task.add_done_callback(functools.partial(self._turn_ended, sample_id))

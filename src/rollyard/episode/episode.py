@@ -10,15 +10,15 @@ import numpy as np
 
 from rollyard.chat.chat import Encoded
 from rollyard.chat.messages import clean_messages, image_content, join_contents
-from rollyard.episode.context import sample_ids
+from rollyard.episode.context import EpisodeContext
 from rollyard.episode.conversation import Conversation
 from rollyard.episode.sequence import TokenSequence
 from rollyard.episode.transcript import Transcript
-from rollyard.episode.turns import TurnRunner, parse_tool_calls
+from rollyard.episode.turns import EpisodeSpec, TurnRunner, parse_tool_calls
 from rollyard.errors import InputError, OutOfTokens, RollyardError, ServiceError, describe
 from rollyard.prompts.layout import plain
 from rollyard.rewards.values import Score, read_score
-from rollyard.seeds import mix
+from rollyard.seeds import mix, sample_ids
 from rollyard.tools.base import Tool
 from rollyard.types import Finish, Message, Sample, Sampling, ToolCall, ToolUse, Turn, TurnResult, as_tokens
 
@@ -32,12 +32,12 @@ class Halted(BaseException):
 class Episode:
     """rollyard makes one for each sample, and hands it to the agent. `state` is for its agent's and tools' own use."""
 
-    def __init__(self, turns: TurnRunner, prompt_digest: int) -> None:
+    def __init__(self, context: EpisodeContext, spec: EpisodeSpec) -> None:
         self.state: dict[Any, Any] = {}
-        self._turns, self._context, self._prompt = turns, turns.context, turns.prompt
-        self._toolbox = turns.context.toolbox
-        self._sequence = TokenSequence(turns, prompt_digest)
-        self._id = next(sample_ids) if turns.owner is None else turns.owner
+        self._context, self._toolbox, self._prompt = context, context.toolbox, spec.prompt
+        self._turns = TurnRunner(context, spec)
+        self._sequence = TokenSequence(self._turns)
+        self._id = next(sample_ids) if spec.owner is None else spec.owner
         self._metadata: dict[str, Any] | None = None
         self._finish: Finish = "stop"
         self._busy_task: asyncio.Task[Any] | None = None
@@ -51,7 +51,7 @@ class Episode:
 
     @property
     def sample(self) -> int:
-        return self._turns.sample
+        return self._turns.spec.sample
 
     @property
     def answer(self) -> Any:

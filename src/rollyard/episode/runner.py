@@ -1,26 +1,13 @@
 """Running the episodes of one `generate` call or stream in this process."""
 
 import asyncio
-from typing import NamedTuple
 
 from rollyard.episode.agents import AgentRegistry
 from rollyard.episode.context import EpisodeContext
 from rollyard.episode.episode import Episode, Halted
-from rollyard.episode.turns import SavedTurns, TurnRunner
+from rollyard.episode.turns import EpisodeSpec, SavedTurns
 from rollyard.errors import describe
 from rollyard.rewards.signatures import Candidate
-from rollyard.types import Prompt
-
-
-class EpisodeSpec(NamedTuple):
-    """One sample that is to be run."""
-
-    prompt: Prompt
-    sample: int
-    digest: int  # of the prompt's tokens
-    saved: SavedTurns | None
-    deadline: float | None
-    owner: int | None = None  # in a worker: the id under which the fleet keeps its turns, in case the worker is lost
 
 
 class EpisodeRunner:
@@ -32,7 +19,7 @@ class EpisodeRunner:
 
     async def run(self, number: int, spec: EpisodeSpec) -> Candidate:
         """Run an episode to its end. A failure is the sample's `error`; only `Halted` and cancellation are raised."""
-        episode = self._episodes[number] = self._episode(spec)
+        episode = self._episodes[number] = Episode(self.context, spec)
         try:
             sample = await episode._run(self.agents.agent(spec.prompt))
         except BaseException as error:
@@ -44,7 +31,7 @@ class EpisodeRunner:
 
     def fail(self, number: int, spec: EpisodeSpec, error: str) -> Candidate:
         """Return the sample with this error, and with the tokens that it has in this process."""
-        episode = self._episodes.get(number) or self._episode(spec)
+        episode = self._episodes.get(number) or Episode(self.context, spec)
         return Candidate(episode._to_sample(error), lambda: episode.messages)
 
     async def progress(self) -> dict[int, SavedTurns]:
@@ -69,7 +56,3 @@ class EpisodeRunner:
 
     async def close(self) -> None:
         await self.context.close()
-
-    def _episode(self, spec: EpisodeSpec) -> Episode:
-        turns = TurnRunner(self.context, spec.prompt, spec.sample, spec.saved, spec.deadline, spec.owner)
-        return Episode(turns, spec.digest)

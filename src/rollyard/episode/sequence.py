@@ -17,11 +17,11 @@ CHARS_PER_TOKEN = 64  # more than any run of tokens has, so a huge text need not
 class TokenSequence:
     """Turns messages and tool results into tokens, and begins a new segment when the context is rewritten."""
 
-    def __init__(self, turns: TurnRunner, prompt_digest: int) -> None:
+    def __init__(self, turns: TurnRunner) -> None:
         self._turns, self._prompt, self._options = turns, turns.prompt, turns.context.options
         prompt = turns.prompt
         messages = prompt.messages or ([] if prompt.text is None else [{"role": "user", "content": prompt.text}])
-        self.current = Transcript(prompt.token_ids, prompt.images, list(messages), prompt_digest)
+        self.current = Transcript(prompt.token_ids, prompt.images, list(messages), turns.spec.digest)
         self.transcripts = [self.current]
         self.overflowed = False  # whether given tokens were cut to fit the budget
         self._unencoded: list[Message] = []

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,25 +18,28 @@ SavedTurns = dict[int, TurnResult]  # a sample's turns by their keys, from which
 STRAY_IMAGE_TOKEN = "the model sampled an image's token, with which no forward pass would take the sample"
 
 
+class EpisodeSpec(NamedTuple):
+    """One sample that is to be run."""
+
+    prompt: Prompt
+    sample: int
+    digest: int = 0  # of the prompt's tokens
+    saved: SavedTurns | None = None
+    deadline: float | None = None
+    owner: int | None = None  # in a worker: the id under which the fleet keeps its turns, in case the worker is lost
+
+
 class TurnRunner:
     """Runs the turns of one sample within its limits on tokens and turns, and replays those that were saved.
 
     A turn is `request`, `run` and then `record`. A turn that is given up ends with `release` in place of `record`.
     """
 
-    def __init__(
-        self,
-        context: EpisodeContext,
-        prompt: Prompt,
-        sample: int,
-        saved: SavedTurns | None = None,
-        deadline: float | None = None,
-        owner: int | None = None,
-    ) -> None:
-        self.context, self.prompt, self.sample, self.owner = context, prompt, sample, owner
-        self.tokens_left = prompt.sampling.max_tokens
+    def __init__(self, context: EpisodeContext, spec: EpisodeSpec) -> None:
+        self.context, self.spec, self.prompt = context, spec, spec.prompt
+        self.tokens_left = spec.prompt.sampling.max_tokens
         self.count = 0  # of the recorded turns
-        self._saved, self._deadline = dict(saved or ()), deadline
+        self._saved = dict(spec.saved or ())
         self._unrecorded = 0
         self._running: dict[int, TurnRequest] = {}
         # A key costs a hash of the whole response, so a turn that did not need one keeps its request instead.
@@ -73,10 +77,10 @@ class TurnRunner:
             budget=room,
             sample_seed=seed,
             last=last,
-            deadline=self._deadline,
-            owner=self.owner,
+            deadline=self.spec.deadline,
+            owner=self.spec.owner,
         )
-        request.key = key or (transcript.key(sampling) if self._saved or self.owner is not None else 0)
+        request.key = key or (transcript.key(sampling) if self._saved or self.spec.owner is not None else 0)
         request.begun = self._saved.get(request.key)
         self._unrecorded += 1
         return request

@@ -4,9 +4,11 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from rollyard.engines.base import Info
 from rollyard.errors import Stopped
@@ -20,7 +22,8 @@ from rollyard.fleet.replica import Replica
 from rollyard.llmd.session import LlmdSession
 from rollyard.schedule import Policy, Ticket
 from rollyard.schedule.choice import choose
-from rollyard.types import Tokens
+from rollyard.seeds import digest, sample_ids
+from rollyard.types import NO_TOKENS, Tokens
 
 
 @dataclass(slots=True)
@@ -64,9 +67,9 @@ class Broker:
         )
         self.pool = Pool([], config, self._on_replica_change)
         self.llmd = LlmdSession(llmd, lambda: endpoints_of(self.pool, info)) if llmd else None
-        self._dispatcher = Dispatcher(self.policy)
+        self.dispatcher = Dispatcher(self.policy)
         self._monitor = HealthMonitor(
-            self.pool, self.policy, self.fail_waiting, "polling" if monitors_health else "external"
+            self.pool, self.policy, self.dispatcher.fail_waiting, "polling" if monitors_health else "external"
         )
         self._monitor.start()
         self._default_kv_tokens: dict[Replica, int | None] = {}
@@ -87,7 +90,7 @@ class Broker:
 
     @contextlib.asynccontextmanager
     async def place(self, ticket: Ticket, context: Callable[[], Tokens]) -> AsyncIterator[Placement]:
-        """Hold a place on a replica while a request runs. `close_sample` must follow a sample's last request."""
+        """Hold a place on a replica while a request runs. `dispatcher.close` must follow a sample's last request."""
         began, picked = time.monotonic(), None
         ticket.watched = ticket.movable = False
         if self.llmd and self.llmd.config.mode == "picker" and self.serving:
@@ -95,8 +98,8 @@ class Broker:
         placement = None
         try:
             if picked:
-                self._dispatcher.close(ticket.sample, False)
-            elif reason := await self._dispatcher.submit(ticket):
+                self.dispatcher.close(ticket.sample, False)
+            elif reason := await self.dispatcher.submit(ticket):
                 raise Stopped(reason)
             placement = Placement(self.pool.replicas[picked.replica if picked else ticket.replica or 0])
             self._record_start(placement.replica, time.monotonic() - began)
@@ -107,14 +110,7 @@ class Broker:
             if picked and placement:
                 picked.report(placement.succeeded, placement.tokens, placement.cached_tokens)
             else:
-                self._dispatcher.finish(ticket, placement.cached_tokens if placement else None)
-
-    def close_sample(self, sample: Hashable, complete: bool) -> None:
-        self._dispatcher.close(sample, complete)
-
-    def fail_waiting(self, reason: str) -> None:
-        """Raise `Stopped` in every request that waits for a replica."""
-        self._dispatcher.fail_waiting(reason)
+                self.dispatcher.finish(ticket, placement.cached_tokens if placement else None)
 
     def take_metrics(self) -> dict[str, float]:
         """Return the metrics since the last call."""
@@ -132,13 +128,13 @@ class Broker:
         return metrics
 
     async def close(self) -> None:
-        self.fail_waiting("the scheduler is closing")
+        self.dispatcher.fail_waiting("the scheduler is closing")
         await self._monitor.close()
         if self.llmd:
             await self.llmd.close()
 
     def _on_replica_change(self, replica: Replica) -> None:
-        self._dispatcher.update_replica(replica, "both", self._default_kv_tokens[replica])
+        self.dispatcher.update_replica(replica, "both", self._default_kv_tokens[replica])
         if self.llmd:
             self.llmd.announce_soon()
 
@@ -155,3 +151,19 @@ class Broker:
         if placement.cached_tokens is not None:
             self._totals.prompt_tokens += len(ticket.prompt) + ticket.response_tokens
             self._totals.cached_tokens += placement.cached_tokens
+
+
+class ContextTracker:
+    """Follows an episode that a trainer runs, and splits each of its contexts into the prompt and what follows it."""
+
+    def __init__(self) -> None:
+        self.sample, self.group, self.prompt = next(sample_ids), 0, NO_TOKENS
+        self._context = NO_TOKENS
+
+    def follow(self, ids: Sequence[int] | Tokens) -> Tokens:
+        """Return the tokens after the prompt. A context that does not extend the last one is a new prompt."""
+        context, earlier = np.asarray(ids, np.int32), self._context
+        if not (len(earlier) and np.array_equal(context[: len(earlier)], earlier)):
+            self.prompt, self.group = context, digest(context.tobytes())
+        self._context = context
+        return context[len(self.prompt) :]

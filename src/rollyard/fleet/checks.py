@@ -11,6 +11,7 @@ from rollyard.fleet.replica import Replica
 from rollyard.types import Sampling
 
 Fingerprint = list[tuple[int, float]]  # a token and its logprob for each greedy probe
+Diagnosis = tuple[Info | None, list[Finding]]  # what an engine says of itself, if it answers, and what we found
 
 
 @dataclass(slots=True)
@@ -81,21 +82,15 @@ def raw_logprobs(info: Info, temperature: float | None) -> Finding:
     return Finding("error", f"its logprobs ignore the temperature {which}; {info.logprobs_remedy}")
 
 
-@dataclass(slots=True)
-class Diagnosis:
-    engine: Engine
-    info: Info | None
-    findings: list[Finding]
-
-
-async def diagnose(engines: Sequence[Engine], temperature: float | None) -> list[Diagnosis]:
+async def diagnose(engines: Sequence[Engine], temperature: float | None) -> dict[Engine, Diagnosis]:
     """Run every check that needs no real work. Without a temperature, the logprobs must be right for any."""
     try:
-        diagnoses = await asyncio.gather(*(_diagnose_one(engine, temperature) for engine in engines))
-        if infos := {diagnosis.engine: diagnosis.info for diagnosis in diagnoses if diagnosis.info}:
+        results = await asyncio.gather(*(_diagnose_one(engine, temperature) for engine in engines))
+        diagnoses = dict(zip(engines, results, strict=True))
+        if infos := {engine: info for engine, (info, _) in diagnoses.items() if info}:
             mismatches, _ = await compare_models(infos, probe=True)
             for engine, finding in mismatches.items():
-                diagnoses[engines.index(engine)].findings.append(finding)
+                diagnoses[engine][1].append(finding)
         return diagnoses
     finally:
         await asyncio.gather(*(engine.close() for engine in engines))
@@ -106,11 +101,11 @@ async def _diagnose_one(engine: Engine, temperature: float | None) -> Diagnosis:
         info = await engine.start()
         load = await engine.load()
     except RollyardError as error:
-        return Diagnosis(engine, None, [Finding("error", str(error))])
+        return None, [Finding("error", str(error))]
     findings = list(info.findings)
     if load.paused:
         findings.append(Finding("error", "is paused, and takes no requests until it is resumed"))
-        return Diagnosis(engine, info, findings)
+        return info, findings
     out = await probes.first_token(engine)
     follows_temperature = await probes.follows_temperature(engine) if out else None
     if follows_temperature is None:
@@ -119,4 +114,4 @@ async def _diagnose_one(engine: Engine, temperature: float | None) -> Diagnosis:
         findings.append(raw_logprobs(info, temperature))
     if out and out.cached_tokens is None:
         findings.append(Finding("note", f"does not report cache hits; {info.cached_remedy}"))
-    return Diagnosis(engine, info, findings)
+    return info, findings

@@ -62,10 +62,6 @@ class Fleet:
         return len(self.pool.members)
 
     @property
-    def fleet_config(self) -> FleetConfig:
-        return self.pool.config
-
-    @property
     def has_waiting(self) -> bool:
         return bool(self._dispatcher.waiting)
 

@@ -12,16 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rollyard.engines import probes
-from rollyard.engines.control import (
-    Bucket,
-    Receiver,
-    ReceiverTraits,
-    Rendezvous,
-    UpdateMode,
-    UpdateOutcome,
-    UpdatePlan,
-    UpdateTarget,
-)
+from rollyard.engines.control import Bucket, Receiver, ReceiverTraits, Rendezvous
 from rollyard.errors import InputError, Refused, RollyardError, SetupError, log
 from rollyard.fleet.active import ActiveSamples
 from rollyard.fleet.health import HealthEvent
@@ -31,6 +22,7 @@ from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
 from rollyard.fleet.versions import WeightSet
 from rollyard.schedule import Policy
+from rollyard.weights.update import UpdateMode, UpdateOutcome, UpdatePlan, UpdateTarget
 
 
 @dataclass(slots=True)

@@ -71,7 +71,7 @@ class LlmdSession:
         self._name = f"llm-d's {'picker' if config.mode == 'picker' else 'gateway'} at {config.address}"
         self._client = None
         if config.mode == "picker":
-            from rollyard.llmd.client import PickerClient
+            from rollyard.llmd.ext_proc import PickerClient
 
             self._client = PickerClient(config.address, config.timeout_s)
         self._indices: dict[str, int] = {}  # of the replicas, by each address that the picker may name

@@ -11,15 +11,40 @@ from rollyard.types import Prompt
 FIRST_WAIT_S = 0.25
 
 
-class Feed:
-    """A buffer of at most `ahead` prompts. `pump` fills it from any thread, and `take` empties it on the event loop."""
+class PromptQueue:
+    """The prompts that wait for a job, which takes them on the event loop."""
+
+    def __init__(self, prompts: list[Prompt]) -> None:
+        self._ready, self._changed = prompts, asyncio.Event()
+        self._ended = self._closed = False
+
+    def put(self, prompt: Prompt) -> None:
+        self._ready.append(prompt)
+        self._changed.set()
+
+    async def take(self) -> list[Prompt]:
+        """Wait for prompts, and return all that are ready. The list is empty only at the end, or after `close`."""
+        await self._wait_for(1)
+        ready, self._ready = self._ready, []
+        return [] if self._closed else ready
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.set()
+
+    async def _wait_for(self, count: int) -> None:
+        while len(self._ready) < count and not (self._ended or self._closed):
+            await self._changed.wait()
+            self._changed.clear()
+
+
+class Feed(PromptQueue):
+    """A queue of at most `ahead` prompts, which `pump` fills from any thread."""
 
     def __init__(self, prompts: Iterator[Prompt], ahead: int) -> None:
+        super().__init__([])
         self._prompts, self._ahead = prompts, ahead
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
-        self._lock = threading.Condition()
-        self._ready: list[Prompt] = []
-        self._ended = self._closed = False
+        self._loop, self._lock = asyncio.get_running_loop(), threading.Condition()
         self._error: BaseException | None = None
         self._is_first_take = True
 
@@ -45,7 +70,6 @@ class Feed:
             self._wake()
 
     async def take(self) -> list[Prompt]:
-        """Wait for prompts, and return all that are ready. The list is empty only at the end of the input."""
         await self._wait_for(1)
         if self._is_first_take:  # wait briefly for more, because the scheduler does better if it sees the whole batch
             self._is_first_take = False
@@ -61,14 +85,8 @@ class Feed:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            super().close()
             self._lock.notify()
-        self._changed.set()
-
-    async def _wait_for(self, count: int) -> None:
-        while len(self._ready) < count and not (self._ended or self._closed):
-            await self._changed.wait()
-            self._changed.clear()
 
     def _wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

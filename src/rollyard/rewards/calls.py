@@ -19,6 +19,14 @@ MAX_THREADS = 16
 MAX_ASYNC_CALLS = 256
 
 
+class RewardOptions(NamedTuple):
+    timeout_s: float
+    isolate: bool | None  # the keyword `isolate_reward`
+    sandbox: str
+    has_text: bool  # whether there is a tokenizer
+    has_workers: bool
+
+
 class RewardCopy(NamedTuple):
     """A reward function as plain data."""
 

@@ -17,7 +17,7 @@ from rollyard import rewards
 from rollyard.errors import InputError, describe, log, require
 from rollyard.process.copying import NotCopyable, exact_copy, requested_copy
 from rollyard.process.usercode import load_function
-from rollyard.rewards.calls import CopyResult, RewardCopy, ThreadCaller
+from rollyard.rewards.calls import CopyResult, RewardCopy, RewardOptions, ThreadCaller
 from rollyard.rewards.signatures import Signature
 from rollyard.rewards.values import CallNotCopyable, RewardError, RewardRaised
 
@@ -31,7 +31,7 @@ _uncopyable: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()  # so that 
 class RewardFunction:
     """Runs a reward as the copy that the user asked for, else as an exact copy if one can be made, else directly."""
 
-    def __init__(self, reward: Reward, timeout_s: float, isolate: bool | None, has_workers: bool) -> None:
+    def __init__(self, reward: Reward, options: RewardOptions) -> None:
         if isinstance(reward, str) and ":" not in reward:
             if reward not in rewards.__all__:
                 raise InputError(f"there is no reward {reward!r}: use {', '.join(rewards.__all__)} or FILE.py:FUNCTION")
@@ -43,9 +43,9 @@ class RewardFunction:
         if function is rewards.math and not find_spec("math_verify"):  # only the reward processes import it
             require("math_verify", "The math reward", "math")
         self._reward, self._is_async = reward, inspect.iscoroutinefunction(function)
-        self._threads = ThreadCaller(timeout_s)
-        self._requested = bool(isolate) or isinstance(reward, str) or self.built_in
-        self._direct = isolate is False and not has_workers and function is not rewards.code
+        self._threads = ThreadCaller(options.timeout_s)
+        self._requested = bool(options.isolate) or isinstance(reward, str) or self.built_in
+        self._direct = options.isolate is False and not options.has_workers and function is not rewards.code
         self._direct |= not self._requested and (not inspect.isfunction(function) or function in _uncopyable)
         self._copy: RewardCopy | None = None
         self._copied_at = self._next_copy_at = 0.0

@@ -6,14 +6,14 @@ import inspect
 import os
 import pickle
 from collections.abc import Awaitable
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollyard.errors import describe
 from rollyard.process.child import ChildProcess, ChildService
 from rollyard.process.copying import NotCopyable
 from rollyard.process.rpc import ConnectionLost
 from rollyard.process.tasks import outside_loop
-from rollyard.rewards.calls import MAX_ASYNC_CALLS, CopyResult, LoadedCopy, RewardCopy, ThreadCaller
+from rollyard.rewards.calls import MAX_ASYNC_CALLS, CopyResult, LoadedCopy, RewardCopy, RewardOptions, ThreadCaller
 from rollyard.rewards.programs import CodeChecker
 from rollyard.rewards.values import RewardError, RewardRaised, RewardTimeout
 
@@ -171,29 +171,23 @@ class RewardProcessPool:
                     return process
 
 
-class ExecutorConfig(NamedTuple):
-    timeout_s: float
-    in_threads: bool  # whether copies run in this process, and not in reward processes
-    sandbox: str
-
-
 class RewardExecutor:
-    def __init__(self, config: ExecutorConfig) -> None:
-        self._config = config
-        self._processes, self._threads = RewardProcessPool(config.timeout_s), ThreadCaller(config.timeout_s)
+    def __init__(self, options: RewardOptions) -> None:
+        self._options = options
+        self._processes, self._threads = RewardProcessPool(options.timeout_s), ThreadCaller(options.timeout_s)
         self._loaded: LoadedCopy | None = None
         self._code_checker: CodeChecker | None = None
 
     @property
     def code_checker(self) -> CodeChecker:
-        self._code_checker = self._code_checker or CodeChecker(self._config.sandbox)
+        self._code_checker = self._code_checker or CodeChecker(self._options.sandbox)
         return self._code_checker
 
     async def call(self, copy: RewardCopy | None, keywords: bytes) -> CopyResult:
         """Call a copy. None stands for the built-in reward `code`, which runs in the sandbox."""
         if copy is None:
             return CopyResult(pickle.dumps(await self.code_checker.call(pickle.loads(keywords))))
-        if not self._config.in_threads:
+        if self._options.isolate is not False:
             return await self._processes.call(copy, keywords)
         if self._loaded is None or self._loaded.copy != copy:
             self._loaded = LoadedCopy(copy)

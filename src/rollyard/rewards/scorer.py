@@ -7,8 +7,9 @@ from typing import Any
 from rollyard import rewards
 from rollyard.errors import InputError, describe, log
 from rollyard.prompts.layout import Unusable
+from rollyard.rewards.calls import RewardOptions
 from rollyard.rewards.function import Execute, Reward, RewardFunction
-from rollyard.rewards.processes import ExecutorConfig, RewardExecutor
+from rollyard.rewards.processes import RewardExecutor
 from rollyard.rewards.signatures import Candidate
 from rollyard.rewards.values import RewardError, RewardRaised, RewardTimeout, read_score
 from rollyard.types import Prompt, Sample
@@ -29,25 +30,14 @@ _SOURCES = (
 class Scorer:
     """Scores the samples of one `generate` call or stream. Without a `reward`, each row's `data_source` chooses one."""
 
-    def __init__(
-        self,
-        reward: Reward | None,
-        *,
-        timeout_s: float,
-        isolate: bool | None,
-        has_text: bool,
-        sandbox: str,
-        has_workers: bool = False,
-    ) -> None:
-        if not (isinstance(timeout_s, int | float) and 0 < timeout_s < 1e9):
+    def __init__(self, reward: Reward | None, options: RewardOptions) -> None:
+        if not (isinstance(timeout_s := options.timeout_s, int | float) and 0 < timeout_s < 1e9):
             raise InputError(f"the reward's time limit must be a positive number of seconds, not {timeout_s!r}")
-        self._timeout_s, self._isolate, self._has_text, self._has_workers = timeout_s, isolate, has_text, has_workers
-        self.executor_config = ExecutorConfig(timeout_s=timeout_s, in_threads=isolate is False, sandbox=sandbox)
-        self.executor = RewardExecutor(self.executor_config)
+        self.options, self.executor = options, RewardExecutor(options)
         self.execute: Execute = self.executor.call  # with `workers`, this is replaced by a call to one of them
-        self._given = None if reward is None else self._function(reward)
+        self._given = None if reward is None else RewardFunction(reward, options)
         self._by_source: dict[str, RewardFunction | None] = {}
-        if self._given and self._given.built_in and not has_text:
+        if self._given and self._given.built_in and not options.has_text:
             raise InputError(f"the reward {self._given.name} reads text, which needs a tokenizer: pass --model")
         self.per_group = bool(self._given and self._given.signature.per_group)
 
@@ -84,14 +74,11 @@ class Scorer:
 
     def warn_of_unscored(self) -> None:
         if unscored := [source for source, function in self._by_source.items() if function is None]:
-            why = "matches no built-in reward" if self._has_text else "needs a tokenizer (--model) to be scored"
+            why = "matches no built-in reward" if self.options.has_text else "needs a tokenizer (--model) to be scored"
             log.warning("the data_source %r %s, so its rewards are null; --reward names one", unscored[0], why)
 
     async def close(self) -> None:
         await self.executor.close()
-
-    def _function(self, reward: Reward) -> RewardFunction:
-        return RewardFunction(reward, self._timeout_s, self._isolate, self._has_workers)
 
     def _record(self, sample: Sample, function: RewardFunction, result: Any) -> None:
         try:
@@ -99,7 +86,7 @@ class Scorer:
                 raise result
             reward, info = read_score(result)
         except RewardTimeout:
-            message = f"the reward {function.name} timed out after {self._timeout_s:g} s"
+            message = f"the reward {function.name} timed out after {self.options.timeout_s:g} s"
         except Exception as error:
             is_ours = isinstance(error, RewardError) and not isinstance(error, RewardRaised)
             message = str(error) if is_ours else f"the reward {function.name} failed with {describe(error)}"
@@ -125,5 +112,5 @@ class Scorer:
     def _for_source(self, source: str) -> RewardFunction | None:
         if source not in self._by_source:
             name = next((name for pattern, name in _SOURCES if re.search(pattern, source.lower())), None)
-            self._by_source[source] = self._function(name) if name and self._has_text else None
+            self._by_source[source] = RewardFunction(name, self.options) if name and self.options.has_text else None
         return self._by_source[source]

@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from rollyard.chat import Chat
@@ -17,6 +17,7 @@ from rollyard.errors import InputError
 from rollyard.metrics.prometheus import Counters
 from rollyard.prompts import Layout, Preparer
 from rollyard.prompts.prepare import check_n
+from rollyard.rewards.calls import RewardOptions
 from rollyard.rewards.function import Reward
 from rollyard.rewards.scorer import Scorer
 from rollyard.tools.cache import Source
@@ -53,10 +54,7 @@ class RolloutConfig(GenerateOptions):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.episode_options = EpisodeOptions(
-            max_turns=self.max_turns,
-            max_tool_tokens=self.max_tool_tokens,
-            tool_format=self.tool_format,
-            thinking=self.thinking,
+            **{each.name: getattr(self, each.name) for each in fields(EpisodeOptions)}
         )
         if not isinstance(self.sampling, Sampling | None):
             raise InputError(f"sampling must be a rollyard.Sampling, not a {type(self.sampling).__name__}")
@@ -82,14 +80,8 @@ class RolloutConfig(GenerateOptions):
     def scorer(self, has_text: bool, sandbox: str, has_workers: bool = False) -> Scorer:
         if self.tools and not has_text:
             raise InputError("tool calls are text, which needs a tokenizer: pass --model")
-        return Scorer(
-            self.reward,
-            timeout_s=self.reward_timeout_s,
-            isolate=self.isolate_reward,
-            has_text=has_text,
-            sandbox=sandbox,
-            has_workers=has_workers,
-        )
+        options = RewardOptions(self.reward_timeout_s, self.isolate_reward, sandbox, has_text, has_workers)
+        return Scorer(self.reward, options)
 
     def preparer(
         self,

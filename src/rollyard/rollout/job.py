@@ -2,15 +2,15 @@
 
 import asyncio
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from rollyard.episode import Halted
-from rollyard.episode.runner import EpisodeSpec
 from rollyard.episode.transcript import context_digest
-from rollyard.episode.turns import SavedTurns
+from rollyard.episode.turns import EpisodeSpec, SavedTurns
 from rollyard.errors import Stopped, log
+from rollyard.prompts.feed import PromptQueue
 from rollyard.rewards.signatures import Candidate
 from rollyard.rollout.config import RolloutContext
 from rollyard.types import Prompt, Sample
@@ -25,25 +25,22 @@ def default_concurrency(replicas: int) -> int:
     return max(MIN_CONCURRENCY, SAMPLES_PER_REPLICA * replicas)
 
 
-class PromptSource(Protocol):
-    async def take(self) -> list[Prompt]:
-        """Return the next prompts. The list is empty only at the end, or after `close`."""
-
-    def close(self) -> None: ...
-
-
-class Sink(Protocol):
+class Sink(ABC):
     """Where a job's samples go. If it is not `resumable`, unfinished samples reach it as errors, or not at all."""
 
-    resumable: bool
+    resumable = True
 
+    @abstractmethod
     def wanted(self, prompt: Prompt) -> Sequence[int]: ...
 
-    def saved_turns(self, prompt: Prompt, sample: int) -> SavedTurns | None: ...
-
+    @abstractmethod
     def finished(self, prompt: Prompt, samples: list[Sample]) -> None: ...
 
-    def unfinished(self, prompt: Prompt, sample: int, turns: SavedTurns) -> None: ...
+    def saved_turns(self, prompt: Prompt, sample: int) -> SavedTurns | None:
+        return None
+
+    def unfinished(self, prompt: Prompt, sample: int, turns: SavedTurns) -> None:
+        raise NotImplementedError("a resumable sink must keep unfinished samples")
 
 
 @dataclass(slots=True)
@@ -66,7 +63,7 @@ class Job:
         self._halt_reason: str | None = None
         self._bad_rows = 0
 
-    async def run(self, source: PromptSource) -> None:
+    async def run(self, source: PromptQueue) -> None:
         self._source = source
         self._runner.context.fleet.reset_outage_timer()
         try:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from rollyard.batch import Batch
 from rollyard.errors import RollyardError
 from rollyard.rollout.stream_driver import StreamDriver
-from rollyard.types import Group
+from rollyard.types import Closing, Group
 
 Submit = Callable[[Coroutine[Any, Any, Any]], Any]  # starts a coroutine on the yard's loop, from any thread
 
@@ -56,18 +56,12 @@ class AsyncStream:
         await asyncio.shield(self._driver.close())
 
 
-class Stream:
+class Stream(Closing):
     """An iterator of batches, which `Yard.stream` returns. It has the methods of `AsyncStream`, but they block."""
 
     def __init__(self, driver: StreamDriver, submit: Submit) -> None:
         self._driver, self._submit = driver, submit
         weakref.finalize(self, _in_background, submit, driver.close).atexit = False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __iter__(self) -> Iterator[Batch]:
         try:

@@ -14,9 +14,10 @@ from rollyard.episode.transcript import context_digest
 from rollyard.episode.turns import SavedTurns
 from rollyard.errors import InputError, RollyardError, describe, log
 from rollyard.process.tasks import in_thread
+from rollyard.prompts.feed import PromptQueue
 from rollyard.rollout import stream_state
 from rollyard.rollout.config import RolloutConfig, RolloutContext
-from rollyard.rollout.job import Job
+from rollyard.rollout.job import Job, Sink
 from rollyard.rollout.staleness import Position, StalenessWindow
 from rollyard.rollout.stream_reader import EpochReader
 from rollyard.rollout.stream_state import SavedGroup, StreamState
@@ -71,36 +72,14 @@ class _OpenGroup:
         return Group(self.prompt, [self.samples[index] for index in range(self.prompt.n)])
 
 
-class _PromptQueue:
-    def __init__(self, prompts: list[Prompt]) -> None:
-        self._prompts, self._changed, self._closed = prompts, asyncio.Event(), False
-
-    def put(self, prompt: Prompt) -> None:
-        self._prompts.append(prompt)
-        self._changed.set()
-
-    async def take(self) -> list[Prompt]:
-        while not (self._prompts or self._closed):
-            self._changed.clear()
-            await self._changed.wait()
-        prompts, self._prompts = self._prompts, []
-        return [] if self._closed else prompts
-
-    def close(self) -> None:
-        self._closed = True
-        self._changed.set()
-
-
 class _RunningJob(NamedTuple):
     job: Job
-    queue: _PromptQueue
+    queue: PromptQueue
     task: asyncio.Task[None]
 
 
-class StreamDriver:
+class StreamDriver(Sink):
     """Feeds a job and is its sink. Work starts only when a batch is asked for, and to replace a filtered group."""
-
-    resumable = True
 
     def __init__(
         self,
@@ -292,7 +271,7 @@ class StreamDriver:
             await self._rollout.renew_copies()
         if self._running is None:
             job = Job(self._rollout, self, self._deadline)
-            queue = _PromptQueue([group.prompt for group in self._groups.values()])
+            queue = PromptQueue([group.prompt for group in self._groups.values()])
             self._running = _RunningJob(job, queue, asyncio.create_task(job.run(queue)))
             self._running.task.add_done_callback(self._job_ended)
             self._needs_flush = True

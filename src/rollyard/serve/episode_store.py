@@ -16,7 +16,7 @@ from rollyard.api.server import EpisodeNames, FinishRequest
 from rollyard.episode import EpisodeContext
 from rollyard.episode.conversation import Conversation
 from rollyard.episode.transcript import Transcript
-from rollyard.episode.turns import TurnRunner
+from rollyard.episode.turns import EpisodeSpec, TurnRunner
 from rollyard.errors import log
 from rollyard.metrics.prometheus import Counters
 from rollyard.seeds import digest
@@ -105,7 +105,8 @@ class EpisodeStore:
         if name not in self.open:
             if len(self.open) >= self._max_open:
                 raise ApiError(429, f"{self._max_open} episodes are open: finish some", "rate_limit_exceeded")
-            turns = TurnRunner(self._context, Prompt(row=digest(name.encode()), sampling=self._sampling, n=1), sample=0)
+            prompt = Prompt(row=digest(name.encode()), sampling=self._sampling, n=1)
+            turns = TurnRunner(self._context, EpisodeSpec(prompt=prompt, sample=0))
             self.open[name] = _OpenEpisode(Conversation(turns), group=None, last_request_at=time.monotonic())
         self._set_group(name, group)
         return self.open[name]

@@ -15,7 +15,7 @@ import numpy as np
 from rollyard.errors import InputError, SetupError, Stopped
 from rollyard.fleet.broker import Broker, Placement
 from rollyard.fleet.replica import Replica
-from rollyard.llmd.protocol import DESTINATION, OPTIONS, SERVICE, chunks, grpc, messages, read_headers
+from rollyard.llmd.ext_proc import DESTINATION, OPTIONS, SERVICE, chunks, grpc, messages, read_headers
 from rollyard.llmd.session import resolve
 from rollyard.schedule import Ticket
 from rollyard.seeds import digest
@@ -75,7 +75,7 @@ class Picker:
         return int(port)
 
     async def close(self, grace_s: float = 0) -> None:
-        self.broker.fail_waiting("the picker is stopping")
+        self.broker.dispatcher.fail_waiting("the picker is stopping")
         if self._server:
             await self._server.stop(grace_s)
         await self.broker.close()
@@ -130,7 +130,7 @@ class Picker:
                 yield placement
         finally:
             self._open_requests -= 1
-            broker.close_sample(ticket.sample, bool(placement and placement.succeeded and placement.tokens))
+            broker.dispatcher.close(ticket.sample, bool(placement and placement.succeeded and placement.tokens))
 
 
 def _join_address(host: str, port: int) -> str:

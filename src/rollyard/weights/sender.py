@@ -8,9 +8,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.engines.control import UpdatePlan
 from rollyard.errors import InputError, log, require
-from rollyard.weights.update import FleetCall, PendingUpdate, Update, UpdateOptions, is_adapter
+from rollyard.weights.update import FleetCall, PendingUpdate, Update, UpdateOptions, UpdatePlan, is_adapter
 
 if TYPE_CHECKING:
     from rollyard.weights.transport import TensorTransport

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
-from rollyard.engines.control import TensorSpec, UpdateMode, UpdatePlan
+from rollyard.engines.control import ReceiverTraits, TensorSpec
 from rollyard.errors import InputError, check_choice
 
+UpdateMode = Literal["keep", "recompute", "drain"]
 Transport = Literal["auto", "folder", "broadcast", "handles"]
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_VERSION = 2**31 - 1
@@ -31,6 +32,37 @@ def is_adapter(source: Any) -> bool:
         folder = Path(source).expanduser()
         return (folder / "adapter_config.json").is_file() and not any(folder.glob("model*.safetensors"))
     return False
+
+
+class UpdateTarget(NamedTuple):
+    """A replica that an update would reach."""
+
+    replica: int
+    name: str
+    starts: int  # changes whenever it may have restarted
+    traits: ReceiverTraits
+
+
+class UpdatePlan(NamedTuple):
+    """The state of the fleet just before an update."""
+
+    version: int
+    models: tuple[str, ...]
+    folder: str | None  # of the current weights
+    targets: list[UpdateTarget]
+
+    @property
+    def copies_ties(self) -> bool:
+        return any(target.traits.copies_ties for target in self.targets)
+
+
+class UpdateOutcome(NamedTuple):
+    """The fleet's report of a finished update. Its dictionaries are keyed by the replica's name."""
+
+    version: int
+    paused_s: dict[str, float]
+    missed: dict[str, str]
+    by_changes: bool  # whether every replica applied the delta, and none read the whole folder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -16,7 +16,6 @@ from rollyard.errors import RollyardError, log
 from rollyard.fleet import Fleet
 from rollyard.fleet.client import FleetClient
 from rollyard.fleet.membership import Membership
-from rollyard.fleet.replica import FleetStats
 from rollyard.fleet.snapshot import FleetSnapshot
 from rollyard.fleet.updates import Updates
 from rollyard.process.child import ChildProcess, ChildService, ParentService
@@ -77,6 +76,8 @@ class RemoteFleet(FleetClient):
         self.updates = cast(Updates, RemoteObject(self._update, "updates"))
         self.membership = cast(Membership, RemoteObject(self._change, "membership"))
         self.endpoint = cast(FleetEndpoint, RemoteObject(self.call, "endpoint"))
+        remote = cast(Fleet, RemoteObject(self.call, "fleet"))
+        self.stats, self.history = remote.stats, remote.history
         self._policy = requested_copy(fleet.policy, "the scheduler")
         self._store = _SnapshotStore()
         self._store.store(fleet.snapshot())
@@ -115,12 +116,6 @@ class RemoteFleet(FleetClient):
                 if method == "generate":
                     self._restarts = 0
                 return result
-
-    async def stats(self) -> FleetStats:
-        return await self.call("fleet.stats")  # type: ignore[no-any-return]
-
-    async def history(self) -> list[dict[str, Any]]:
-        return await self.call("fleet.history")  # type: ignore[no-any-return]
 
     def reset_outage_timer(self) -> None:
         self._restarts = 0

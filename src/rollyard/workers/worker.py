@@ -20,15 +20,16 @@ from rollyard.api.harness import HarnessServer
 from rollyard.chat import Chat
 from rollyard.episode import EpisodeContext, EpisodeOptions, Halted
 from rollyard.episode.agents import AgentRegistry
-from rollyard.episode.runner import EpisodeRunner, EpisodeSpec
+from rollyard.episode.runner import EpisodeRunner
+from rollyard.episode.turns import EpisodeSpec
 from rollyard.errors import log
 from rollyard.fleet.client import FleetClient
 from rollyard.process.child import ChildService
 from rollyard.process.limits import AcquireSlot
 from rollyard.process.rpc import RpcAddress, listen_tcp
 from rollyard.process.tasks import run_until_complete
-from rollyard.rewards.calls import CopyResult, RewardCopy
-from rollyard.rewards.processes import ExecutorConfig, RewardExecutor
+from rollyard.rewards.calls import CopyResult, RewardCopy, RewardOptions
+from rollyard.rewards.processes import RewardExecutor
 from rollyard.tools.base import Tool
 from rollyard.tools.cache import ToolCache
 
@@ -44,7 +45,7 @@ class RunnerSpec:
     tools: list[UserCode]
     options: EpisodeOptions
     chat: tuple[Any, ...] | None  # the arguments of `Chat`
-    rewards: ExecutorConfig
+    rewards: RewardOptions
 
 
 @dataclass(slots=True, kw_only=True)

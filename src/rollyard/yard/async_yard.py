@@ -12,7 +12,6 @@ from typing import Any, Self
 
 from rollyard.batch.batch import Batch, save
 from rollyard.engines.base import Engine
-from rollyard.episode.turns import SavedTurns
 from rollyard.errors import InputError
 from rollyard.fleet import Fleet
 from rollyard.fleet.membership import DRAIN_S
@@ -142,9 +141,7 @@ class AsyncYard:
         return _blocking_iterator(prompts, self._runtime) if isinstance(prompts, AsyncIterable) else prompts
 
 
-class _GroupCollector:
-    """The sink of `generate`."""
-
+class _GroupCollector(Sink):
     resumable = False
 
     def __init__(self) -> None:
@@ -154,17 +151,11 @@ class _GroupCollector:
         self.groups.append(Group(prompt, []))
         return range(prompt.n)
 
-    def saved_turns(self, prompt: Prompt, sample: int) -> None:
-        return None
-
     def finished(self, prompt: Prompt, samples: list[Sample]) -> None:
         group = self.groups[prompt.row]
         group.samples += samples
         if len(group.samples) == prompt.n:
             group.samples.sort(key=lambda sample: sample.sample)
-
-    def unfinished(self, prompt: Prompt, sample: int, turns: SavedTurns) -> None:
-        raise AssertionError("only a resumable sink gets unfinished samples")
 
 
 def start_thread(work: Callable[[], None]) -> None:

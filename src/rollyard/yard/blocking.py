@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import uvloop
 
@@ -17,6 +17,7 @@ from rollyard.process.tasks import run_until_complete
 from rollyard.rollout.config import GenerateOptions, RolloutConfig
 from rollyard.rollout.stream import Stream
 from rollyard.rollout.stream_driver import StreamConfig
+from rollyard.types import Closing
 from rollyard.weights.update import Update, UpdateOptions
 from rollyard.yard.async_yard import AsyncYard
 from rollyard.yard.config import YardConfig, takes_options
@@ -35,7 +36,7 @@ def _blocking(method: Callable[Concatenate[AsyncYard, P], Coroutine[Any, Any, T]
     return wait
 
 
-class Yard:
+class Yard(Closing):
     """`AsyncYard` for code that blocks. It starts when it is made, and its event loop has a thread of its own."""
 
     @takes_options(YardConfig)
@@ -51,12 +52,6 @@ class Yard:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def version(self) -> int:

@@ -17,6 +17,7 @@ from rollyard.metrics.summary import Summary
 from rollyard.prompts import read_rows
 from rollyard.prompts.sources import count_rows, input_files
 from rollyard.rollout.config import RolloutConfig
+from rollyard.rollout.job import Sink
 from rollyard.store import output
 from rollyard.store.journal import Journal
 from rollyard.store.records import flatten
@@ -35,10 +36,8 @@ from rollyard.yard.run_output import (
 )
 
 
-class _JournalSink:
+class _JournalSink(Sink):
     """The sink of a file run. It writes or overwrites nothing until the first prompt is ready to run."""
-
-    resumable = True
 
     def __init__(self, journal: Journal, header: dict[str, Any]) -> None:
         self._journal, self._header = journal, header

@@ -153,7 +153,7 @@ class Runtime:
                 tools=list(map(pack, config.tools)) if copy else [],
                 options=config.episode_options,
                 chat=self.config.chat_arguments if self.chat else None,
-                rewards=scorer.executor_config,
+                rewards=scorer.options,
             )
 
         make_spec()  # so that no worker is started for code that cannot be copied

@@ -6,7 +6,7 @@ import datetime
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike, fspath
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -16,6 +16,7 @@ from rollyard.chat.tokenizer import NoTokenizer
 from rollyard.engines.base import Engine
 from rollyard.errors import InputError, RollyardError, describe, require
 from rollyard.rollout.stream import Stream
+from rollyard.types import Closing
 from rollyard.weights.update import Update, UpdateOptions
 from rollyard.yard.blocking import Yard
 from rollyard.yard.config import takes_options
@@ -34,7 +35,7 @@ def _on_owner_rank(method: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-class SharedYard:
+class SharedYard(Closing):
     """A `Yard` that every rank makes, and on which every rank makes the same calls. Each gets the same results.
 
     The rank that is `owner` runs the pool, with its own arguments. See docs/training.md.
@@ -59,12 +60,6 @@ class SharedYard:
             trust = bool((settings.get("engine_options") or {}).get("trust_remote_code"))
             with contextlib.suppress(NoTokenizer):
                 self._chat = Chat(fspath(model), settings.get("chat_template"), trust)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def version(self) -> int:
@@ -145,17 +140,11 @@ class SharedYard:
         return dataclasses.replace(result, _chat=self._chat) if isinstance(result, Batch) else result  # type: ignore[return-value]
 
 
-class _SharedStream:
+class _SharedStream(Closing):
     """A `Stream` for every rank. Only the owner has the real one."""
 
     def __init__(self, on_owner: Callable[[Callable[[], Any]], Any], own: list[Stream]) -> None:
         self._on_owner, self._owned = on_owner, own
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __iter__(self) -> Iterator[Batch]:
         batches = [iter(stream) for stream in self._owned]

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from rollyard.engines.control import UpdateOutcome
 from rollyard.errors import RollyardError, log
 from rollyard.weights.sender import WeightSender
-from rollyard.weights.update import Update, UpdateOptions
+from rollyard.weights.update import Update, UpdateOptions, UpdateOutcome
 from rollyard.yard.runtime import Runtime
 
 ASLEEP = "the pool is asleep: call wake()"

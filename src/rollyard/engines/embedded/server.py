@@ -11,32 +11,9 @@ from rollyard.engines.control import Receiver, ReceiverTraits
 from rollyard.engines.http import Connection, Forbidden, HttpEngine, error_for
 from rollyard.engines.wire import StreamError
 from rollyard.errors import Failed, Refused
-from rollyard.types import Image, Load, Sampling
+from rollyard.types import Load
 
 T = TypeVar("T")
-
-
-class GenerateBody(msgspec.Struct):
-    """A `Request` as JSON, with the same field names."""
-
-    id: str
-    prompt: list[int]
-    response: list[int]
-    sampling: Sampling
-    max_tokens: int
-    sample_seed: int
-    cache_salt: str | None
-    images: list[Image]
-
-    @classmethod
-    def of(cls, request: Request) -> "GenerateBody":
-        fields = {name: getattr(request, name) for name in cls.__struct_fields__}
-        return cls(**fields | {"prompt": request.prompt.tolist(), "response": request.response.tolist()})
-
-    def request(self) -> Request:
-        fields = msgspec.structs.asdict(self)
-        fields.update(prompt=np.array(self.prompt, np.int32), response=np.array(self.response, np.int32))
-        return Request(**fields)
 
 
 class GenerateChunk(msgspec.Struct, omit_defaults=True):
@@ -134,7 +111,8 @@ class EmbeddedServer(HttpEngine):
                 if chunk.error:
                     raise error_for(chunk.error.code, chunk.error.message)
 
-        await self.connection.stream("/generate", GenerateBody.of(request), read)
+        body = msgspec.json.encode(request, enc_hook=np.ndarray.tolist)
+        await self.connection.stream("/generate", msgspec.Raw(body), read)
 
     async def send_abort(self, request_id: str) -> None:
         await self.connection.call("/abort", request_id)

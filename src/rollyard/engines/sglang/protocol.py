@@ -9,17 +9,10 @@ import msgspec
 import numpy as np
 
 from rollyard.chat.images import data_url
+from rollyard.engines import wire
 from rollyard.engines.base import Finding, Info, Output, Request
 from rollyard.engines.control import Bucket, Receiver, ReceiverTraits, Rendezvous
 from rollyard.engines.http import error_for
-from rollyard.engines.wire import (
-    StreamError,
-    WeightSpan,
-    check_expansion,
-    check_version,
-    record_version,
-    sampling_fields,
-)
 from rollyard.errors import Failed, Refused, RollyardError, log
 
 VERSIONS = ("1.0", "1.0")
@@ -39,7 +32,7 @@ class _MetaInfo(msgspec.Struct, gc=False):
     finish_reason: _FinishReason | None = None
     cached_tokens: int | None = None
     weight_version: str | None = None
-    weight_versions: list[WeightSpan] | None = None
+    weight_versions: list[wire.WeightSpan] | None = None
     routed_experts: str | None = None
 
 
@@ -47,7 +40,7 @@ class SglangChunk(msgspec.Struct, gc=False):
     """One event of a stream."""
 
     meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
-    error: StreamError | None = None
+    error: wire.StreamError | None = None
 
     @property
     def start(self) -> int | None:
@@ -73,7 +66,7 @@ class SglangCodec:
 
     def info(self) -> Info:
         server, model = self._server, self._model
-        findings = check_version("SGLang", server.get("version"), *VERSIONS)
+        findings = wire.check_version("SGLang", server.get("version"), *VERSIONS)
         if not self._seeds:
             text = "gets no seeds, which crash SGLang on a CPU without sgl_kernel, so a run does not repeat"
             findings.append(Finding("warning", f"{text}; if it has that package, pass --engine-option seeds=true"))
@@ -108,7 +101,7 @@ class SglangCodec:
             "n": 1,
             "max_new_tokens": request.max_tokens,
             "min_new_tokens": 0,
-            **sampling_fields(sampling),
+            **wire.sampling_fields(sampling),
             "no_stop_trim": True,
         }
         if self._seeds:
@@ -133,7 +126,7 @@ class SglangCodec:
             raise error_for(chunk.error.code or 400, f"reported an error: {chunk.error.message}")
         meta, received = chunk.meta_info, len(out.tokens)
         if request.images:
-            check_expansion(request, count=meta.prompt_tokens or None)
+            wire.check_expansion(request, count=meta.prompt_tokens or None)
         if entries := meta.output_token_logprobs:
             repeated = received - (chunk.start or 0)
             if repeated < 0:
@@ -145,7 +138,7 @@ class SglangCodec:
         if meta.weight_versions:
             out.versions = [(span.start, span.version) for span in meta.weight_versions]
         elif meta.weight_version:
-            record_version(out, received, meta.weight_version)
+            wire.record_version(out, received, meta.weight_version)
         if finish := meta.finish_reason:
             if finish.type not in ("stop", "length", "abort") or (finish.status_code or 0) >= 400:
                 raise error_for(finish.status_code, f"ended the request: {finish.message or finish.type}")

@@ -10,9 +10,8 @@ import numpy as np
 from trl.generation.async_vllm_client import AsyncVLLMClient
 from trl.trainer import async_grpo_trainer as trl
 
-from rollyard.episode.tracker import ContextTracker
 from rollyard.errors import InputError
-from rollyard.fleet.broker import Broker
+from rollyard.fleet.broker import Broker, ContextTracker
 from rollyard.schedule import Ticket
 from rollyard.yard.blocking import Yard
 
@@ -47,7 +46,7 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
             return rollout
         finally:
             _tracker.reset(token)
-            self._broker.close_sample(tracker.sample, complete)
+            self._broker.dispatcher.close(tracker.sample, complete)
 
     async def _post(self, path: str, payload: dict[str, Any], timeout: float, max_retries: int = 3) -> Any:
         """Try the request once. TRL repeats it after a fault, and it is then placed again."""
@@ -69,7 +68,7 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
                 return output
         finally:
             if not own:
-                self._broker.close_sample(tracker.sample, False)
+                self._broker.dispatcher.close(tracker.sample, False)
 
     async def _check_sampling_replay(self) -> None:
         for url in _urls(self.config):

@@ -11,24 +11,60 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollyard.episode.tracker import ContextTracker
 from rollyard.errors import RollyardError, describe
-from rollyard.integrations.verl.messages import (
-    Grant,
-    PlacementRequest,
-    RequestEnded,
-    SampleClosed,
-    VerlSettings,
-    WorkerMessage,
-)
+from rollyard.fleet.broker import ContextTracker
 from rollyard.seeds import digest
-from rollyard.types import MAX_TOKEN_ID
+from rollyard.types import MAX_TOKEN_ID, Tokens
 
 _MEDIA = ("image_data", "video_data", "audio_data")
+
+
+class VerlSettings(NamedTuple):
+    scheduler: str
+    kind: str  # of the engines
+    model: str
+    prompt_length: int
+    response_length: int
+    relay_defaults: dict[str, Any] | None  # verl's own sampling defaults, if requests are to go through llm-d's gateway
+
+
+class PlacementRequest(NamedTuple):
+    """Asks for a server. A sample has one request at a time, and `RequestEnded` follows each."""
+
+    sample: int
+    group: int
+    prompt: Tokens | None  # None if it is that of the sample's last request
+    response_tokens: int
+    context: Tokens | None  # only for llm-d's picker
+    last: bool
+
+
+class RequestEnded(NamedTuple):
+    sample: int
+    tokens: int = 0
+    cached_tokens: int | None = None
+    succeeded: bool = False
+
+
+class SampleClosed(NamedTuple):
+    sample: int
+    complete: bool
+
+
+class Grant(NamedTuple):
+    """Answers one `PlacementRequest` with a server's name, or with an error."""
+
+    sample: int
+    request: int  # how many requests the sample has made before this one
+    server: str = ""
+    error: str | None = None
+
+
+WorkerMessage = PlacementRequest | RequestEnded | SampleClosed
 
 
 @dataclass(slots=True)

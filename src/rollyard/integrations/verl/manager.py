@@ -10,8 +10,7 @@ from verl.utils.tracking import Tracking
 from verl.workers.rollout.replica import TokenOutput
 
 from rollyard.errors import InputError, SetupError, log
-from rollyard.integrations.verl.balancer import BalancerProxy
-from rollyard.integrations.verl.messages import VerlSettings
+from rollyard.integrations.verl.balancer import BalancerProxy, VerlSettings
 from rollyard.integrations.verl.scheduler import SchedulerActor
 from rollyard.schedule.choice import choose
 

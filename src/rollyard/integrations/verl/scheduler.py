@@ -19,7 +19,7 @@ from rollyard.errors import InputError, Refused, RollyardError, SetupError, desc
 from rollyard.fleet.broker import Broker
 from rollyard.fleet.health import HealthEvent
 from rollyard.fleet.replica import Replica
-from rollyard.integrations.verl.messages import Grant, PlacementRequest, RequestEnded, VerlSettings, WorkerMessage
+from rollyard.integrations.verl.balancer import Grant, PlacementRequest, RequestEnded, VerlSettings, WorkerMessage
 from rollyard.schedule import Ticket
 from rollyard.types import NO_TOKENS, Sampling, Tokens, as_tokens
 
@@ -74,7 +74,7 @@ class SchedulerActor:
                 sample.requests += 1
             elif not isinstance(message, RequestEnded):
                 del self._samples[message.sample]
-                self._broker.close_sample(message.sample, message.complete)
+                self._broker.dispatcher.close(message.sample, message.complete)
             elif sample.task:
                 sample.outcome = message
                 sample.task.cancel()
@@ -136,7 +136,7 @@ class SchedulerActor:
             try:
                 await self._sync()
             except Exception as error:
-                self._broker.fail_waiting(f"verl's load balancer failed with {describe(error)}")
+                self._broker.dispatcher.fail_waiting(f"verl's load balancer failed with {describe(error)}")
 
     async def _sync(self) -> None:
         """Send our acquires and releases to verl's balancer, and take over its list of servers."""

@@ -1,29 +1,42 @@
-"""Asks an Endpoint Picker where a request should go. Each request has a gRPC stream, which is open while it runs."""
+"""Envoy's ext_proc messages, and the client that asks an Endpoint Picker where a request should go.
+
+Each request has a gRPC stream, which is open while it runs. Our own picker uses the same messages.
+"""
 
 import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from rollyard.errors import Unavailable
-from rollyard.llmd.protocol import (
-    DESTINATION,
-    OPTIONS,
-    PREFILLER,
-    SERVICE,
-    chunks,
-    grpc,
-    header_map,
-    messages,
-    read_headers,
-)
+from rollyard.errors import Unavailable, require
 
+grpc = require("grpc", "llm-d's protocol", "llmd")
+messages = require("envoy.service.ext_proc.v3.external_processor_pb2", "llm-d's protocol", "llmd")
+
+SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+DESTINATION, PREFILLER = "x-gateway-destination-endpoint", "x-prefiller-host-port"
+CHUNK_BYTES = 62_000  # Envoy takes no larger piece of a body
+OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", 1 << 28)]
 PATH = "/inference/v1/generate"  # the route that its parser of token ids claims, whatever the engines are
 _Request = messages.ProcessingRequest
+
+
+def header_map(headers: Mapping[str, str]) -> dict[str, Any]:
+    return {"headers": [{"key": key, "raw_value": value.encode()} for key, value in headers.items()]}
+
+
+def read_headers(headers: Any) -> dict[str, str]:
+    return {header.key.lower(): header.raw_value.decode(errors="replace") or header.value for header in headers}
+
+
+def chunks(body: bytes) -> list[tuple[bytes, bool]]:
+    """Cut a body into chunks, each with whether it is the last."""
+    starts = range(0, len(body) or 1, CHUNK_BYTES)
+    return [(body[start : start + CHUNK_BYTES], start == starts[-1]) for start in starts]
 
 
 class Pick:
