@@ -15,8 +15,8 @@ import numpy as np
 
 from rollyard.bench.hardware import hardware_for
 from rollyard.bench.present import table
-from rollyard.bench.shapes import SHAPES, LogNormal, Shape
 from rollyard.bench.simulation import Simulation
+from rollyard.bench.workload import SHAPES, LogNormal, Shape
 from rollyard.schedule.choice import POLICIES
 from rollyard.schedule.planner import Planner
 

@@ -20,8 +20,12 @@ sys.path[:0] = [str(HERE.parent / "tests"), str(HERE.parent / "tests/peers")]
 
 from isolated import run_isolated  # noqa: E402
 from modelled import H200, Paced  # noqa: E402
-from rollyard.bench.shapes import SHAPES  # noqa: E402
-from rollyard.bench.workload import Step, Task, Workload  # noqa: E402
+from rollyard.bench.workload import (  # noqa: E402
+    SHAPES,
+    Step,
+    Task,
+    Workload,
+)
 
 # Prompts, replicas, and modelled seconds for a real one. verl's tokenizing on two cores would otherwise set the pace.
 CASES = {"scotus_xl": (256, 8, 0.5), "agents": (32, 4, 4.0)}

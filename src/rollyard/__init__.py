@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rollyard.store.version import __version__ as __version__
+from rollyard.store import __version__ as __version__
 
 if TYPE_CHECKING:
     from rollyard import engines, rewards, schedule, tools

@@ -5,9 +5,8 @@ import pytest
 from rollyard import InputError
 from rollyard.bench.hardware import hardware_for
 from rollyard.bench.replica import Hardware
-from rollyard.bench.shapes import SHAPES
 from rollyard.bench.simulation import Simulation
-from rollyard.bench.workload import Step, Task, Workload
+from rollyard.bench.workload import SHAPES, Step, Task, Workload
 from rollyard.schedule.choice import POLICIES
 from rollyard.schedule.costs import Costs
 

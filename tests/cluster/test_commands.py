@@ -5,8 +5,7 @@ import json
 import pytest
 
 from rollyard import AsyncYard, InputError, SetupError
-from rollyard.cluster.commands import Command, NodeInfo, build_command
-from rollyard.cluster.launch import Launch
+from rollyard.cluster.launch import Command, Launch, NodeInfo, build_command
 from rollyard.cluster.launcher import LocalLauncher
 from trainable import wait_until
 

@@ -12,9 +12,9 @@ from fake import assert_whole, rows
 from rollyard import AsyncYard, Sampling
 from rollyard.engines import Engine, Info
 from rollyard.fleet import Fleet
-from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.health import Health, HealthEvent, Timeouts, next_health, speed_events
 from rollyard.fleet.inflight import InflightRequest
+from rollyard.fleet.pool import FleetConfig
 from rollyard.fleet.replica import Replica
 from rollyard.schedule.choice import choose
 from rollyard.types import TurnRequest, as_tokens

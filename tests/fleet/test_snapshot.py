@@ -14,8 +14,8 @@ from fake import logprob
 from rollyard import Sampling
 from rollyard.engines.control import Bucket, TensorSpec
 from rollyard.fleet import Fleet
-from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.health import Timeouts
+from rollyard.fleet.pool import FleetConfig
 from rollyard.schedule.routers import RoundRobin
 from rollyard.types import NO_TOKENS, TurnRequest, as_tokens
 from trainable import STEP, Trainable, until

@@ -17,7 +17,7 @@ from aiohttp import web
 from fake import Fake, assert_exact
 from modelled import H200, Paced
 from rollyard import Sampling, Yard
-from rollyard.bench.shapes import SHAPES
+from rollyard.bench.workload import SHAPES
 from rollyard.yard.runtime import allow_sockets
 from trainable import wait_until
 

@@ -9,9 +9,8 @@ import pytest
 
 from ablation import simulate, without
 from rollyard.bench.hardware import hardware_for
-from rollyard.bench.shapes import SHAPES, LogNormal, Shape
 from rollyard.bench.simulation import Simulation
-from rollyard.bench.workload import Step, Task, Workload
+from rollyard.bench.workload import SHAPES, LogNormal, Shape, Step, Task, Workload
 from rollyard.schedule import Ticket, admission
 from rollyard.schedule.choice import POLICIES
 from rollyard.schedule.planner import Planner

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from rollyard.bench.hardware import hardware_for
-from rollyard.bench.shapes import SHAPES
 from rollyard.bench.simulation import Simulation, predict_s
+from rollyard.bench.workload import SHAPES
 from rollyard.schedule.choice import POLICIES
 
 

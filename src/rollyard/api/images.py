@@ -28,9 +28,8 @@ async def load_images(messages: list[Message], chat: Chat, hosts: Collection[str
 
     for part in parts:
         url = part["image"]
-        part["image"] = await asyncio.to_thread(
-            convert, url if url.startswith("data:") else await _fetch(url, hosts, max_bytes)
-        )
+        source = url if url.startswith("data:") else await _fetch(url, hosts, max_bytes)
+        part["image"] = await asyncio.to_thread(convert, source)
 
 
 async def _fetch(text: str, hosts: Collection[str], max_bytes: int) -> bytes:

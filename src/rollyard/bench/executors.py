@@ -27,8 +27,6 @@ ROUNDS = 3
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class ExecutorBenchmark:
-    """The settings of `bench executors`."""
-
     model: str
     rows: str | None = None
     prompts: int = 128

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from rollyard.bench.replica import Hardware
-from rollyard.bench.shapes import SHAPES
 from rollyard.bench.simulation import predict_s
 from rollyard.bench.trace import read_trace
-from rollyard.bench.workload import Step, Workload, tasks_from_prompts
+from rollyard.bench.workload import SHAPES, Step, Workload, tasks_from_prompts
 from rollyard.errors import InputError
 from rollyard.schedule.costs import FIRST_GUESS, Costs
 from rollyard.seeds import digest

@@ -15,7 +15,7 @@ from rollyard.cli.run import run
 from rollyard.cli.serve import serve
 from rollyard.cli.up import up
 from rollyard.errors import RollyardError, Stopped, log
-from rollyard.store.version import __version__
+from rollyard.store import __version__
 
 app = typer.Typer(
     rich_markup_mode=None,

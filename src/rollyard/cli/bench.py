@@ -59,8 +59,8 @@ def bench(
         from rollyard.bench.executors import ExecutorBenchmark, compare_executors
         from rollyard.types import Sampling
 
-        given = {"sampling": Sampling(max_tokens=max_tokens), "options": options.engine_options(engine_option)}
-        benchmark = ExecutorBenchmark(**options.flags_for(ExecutorBenchmark, context) | given)
+        flags, settings = options.flags_for(ExecutorBenchmark, context), options.engine_options(engine_option)
+        benchmark = ExecutorBenchmark(sampling=Sampling(max_tokens=max_tokens), options=settings, **flags)
         return options.write_json(json, uvloop.run(compare_executors(benchmark)))
     from rollyard.bench import present
     from rollyard.bench.hardware import hardware_for

@@ -9,7 +9,7 @@ import uvloop
 
 from rollyard.cli import options
 from rollyard.errors import InputError, RollyardError
-from rollyard.store.version import __version__
+from rollyard.store import __version__
 
 _EXTRAS = {
     "torch": ("local", "the embedded engine"),

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rollyard.cluster.commands import Command, NodeInfo
+from rollyard.cluster.launch import Command, NodeInfo
 from rollyard.errors import SetupError
 from rollyard.process.group import ProcessGroup
 

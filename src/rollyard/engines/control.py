@@ -11,10 +11,18 @@ from rollyard.engines.base import Control as Control
 from rollyard.errors import SetupError
 
 
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class TensorSpec(NamedTuple):
     name: str
     dtype: str  # as torch spells it, without the `torch.`
     shape: tuple[int, ...]
+
+
+def specs_of(bucket: list[tuple[str, Any]]) -> list[TensorSpec]:
+    return [TensorSpec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in bucket]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -20,8 +20,6 @@ class WeightSpan(msgspec.Struct, gc=False):
 
 
 class StreamError(msgspec.Struct, gc=False):
-    """An error that a server reports inside a stream."""
-
     message: str = ""
     code: int | None = None
 

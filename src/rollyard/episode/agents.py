@@ -25,8 +25,6 @@ async def tool_loop(episode: Episode) -> None:
 
 
 class AgentRegistry:
-    """The agents that rows can name in their `agent_name` column."""
-
     def __init__(self, agents: Agents | None) -> None:
         given = agents if isinstance(agents, Mapping) else {} if agents is None else {DEFAULT: agents}
         self.given: Mapping[str, Agent | str] = given

@@ -6,7 +6,8 @@ from typing import Any
 
 from rollyard.chat.messages import as_parts
 from rollyard.episode.transcript import Transcript
-from rollyard.types import Event, Message, Schema, Tokens, ToolCall, ToolUse
+from rollyard.tools.base import ToolResult
+from rollyard.types import Event, Message, Schema, Tokens, ToolCall
 
 MessageKey = tuple[Any, ...]
 
@@ -25,8 +26,6 @@ class ChatRequest:
 
 @dataclass(slots=True, kw_only=True)
 class ChatChoice:
-    """One answer to a `ChatRequest`."""
-
     text: str
     calls: list[ToolCall]
     stopped: bool  # or else it ran out of tokens
@@ -78,18 +77,8 @@ class Branch:
         calls, start = {call.id: call for call in self.last_calls}, self.answered_at
         for message in (request.messages or ())[len(self.keys or ()) :] if calls else ():
             if call := calls.pop(message.get("tool_call_id", ""), None):
-                use = ToolUse(
-                    turn=self.last_turn,
-                    id=call.id,
-                    name=call.name,
-                    arguments=call.arguments,
-                    result=message_text(message),
-                    outcome="ok",
-                    seconds=received_at - start,
-                )
-                self.transcript.tool_calls.append(use)
                 event = Event(kind="tool", replica=call.name, queued=start, start=start, end=received_at)
-                self.transcript.events.append(event)
+                self.transcript.add_tool_use(call, self.last_turn, event, ToolResult(message_text(message)))
 
     def add_answer(self, request: ChatRequest, keys: list[MessageKey], choice: ChatChoice, turn: int) -> None:
         """Set the history to what the agent will send next. A prefilled answer and its continuation are one message."""

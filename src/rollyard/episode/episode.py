@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import numbers
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
@@ -119,29 +120,16 @@ class Episode:
         with self._busy():
             runs = [self._toolbox.run(call, offered, self) for call in calls]
             outcomes = [await runs[0]] if len(runs) == 1 else await asyncio.gather(*runs)
-            if images := [png for outcome in outcomes for png in outcome.result.images]:
+            if images := [png for result, _ in outcomes for png in result.images]:
                 await sequence.preprocess_images(images)
         uses, messages = [], []
-        for call, (kind, result, event) in zip(calls, outcomes, strict=True):
-            text = result.text if kind == "failed" else sequence.truncate_tool_output(result.text)
-            cut = result.cut or text != result.text
-            self._tool_output_cut |= cut
-            use = ToolUse(
-                turn=self._turns.count - 1,
-                id=call.id,
-                name=call.name,
-                arguments=call.arguments,
-                result=text,
-                outcome="cut" if cut and kind == "ok" else kind,
-                seconds=event.end - event.start,
-                reward=result.reward,
-                info=result.info,
-            )
-            uses.append(use)
-            sequence.current.events.append(event)
+        for call, (result, event) in zip(calls, outcomes, strict=True):
+            text = result.text if event.outcome == "failed" else sequence.truncate_tool_output(result.text)
+            result = dataclasses.replace(result, text=text, cut=result.cut or text != result.text)
+            self._tool_output_cut |= result.cut
+            uses.append(sequence.current.add_tool_use(call, self._turns.count - 1, event, result))
             content = join_contents([*map(image_content, result.images), text])
             messages.append({"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content})
-        sequence.current.tool_calls += uses
         if failed := next((use for use in uses if use.outcome == "failed"), None):
             raise ServiceError(failed.result)
         tags = {tag.tool: tag.result for tag in self._context.parser(self._prompt).tags.values()}
@@ -197,9 +185,8 @@ class Episode:
         if not (room := sequence.room):
             self._finish = "length"
             raise OutOfTokens
-        seed = mix(
-            sampling.seed or 0, transcript.digest, prompt.epoch, self.row, self.sample, len(sequence.transcripts)
-        )
+        segments = len(sequence.transcripts)
+        seed = mix(sampling.seed or 0, transcript.digest, prompt.epoch, self.row, self.sample, segments)
         request = self._turns.request(self._id, transcript, sampling, room=room, seed=seed, last=self._single_turn)
         try:
             with self._busy():

@@ -8,7 +8,20 @@ import numpy as np
 from rollyard.chat import Chat
 from rollyard.chat.messages import without_images
 from rollyard.seeds import digest, mix
-from rollyard.types import NO_TOKENS, Event, Image, Message, Sampling, Segment, Tokens, ToolUse, TurnResult, keyed
+from rollyard.tools.base import ToolResult
+from rollyard.types import (
+    NO_TOKENS,
+    Event,
+    Image,
+    Message,
+    Sampling,
+    Segment,
+    Tokens,
+    ToolCall,
+    ToolUse,
+    TurnResult,
+    keyed,
+)
 
 
 def context_digest(tokens: Tokens, images: Sequence[Image]) -> int:
@@ -68,6 +81,23 @@ class Transcript:
             # A later turn may compute the context again and route it a little differently; the first routing counts.
             self._experts.append(experts[self._routed :].copy())
             self._routed = max(self._routed, len(experts))
+
+    def add_tool_use(self, call: ToolCall, turn: int, event: Event, result: ToolResult) -> ToolUse:
+        """Record a call of a tool. `event` has its times and its outcome."""
+        use = ToolUse(
+            turn=turn,
+            id=call.id,
+            name=call.name,
+            arguments=call.arguments,
+            result=result.text,
+            outcome="cut" if result.cut and event.outcome == "ok" else event.outcome,  # type: ignore[arg-type]
+            seconds=event.end - event.start,
+            reward=result.reward,
+            info=result.info,
+        )
+        self.tool_calls.append(use)
+        self.events.append(event)
+        return use
 
     def add_given(self, tokens: Tokens, images: Sequence[Image] = ()) -> None:
         """Append tokens that the model did not sample. The images' positions count from the first of them."""

@@ -19,8 +19,6 @@ STRAY_IMAGE_TOKEN = "the model sampled an image's token, with which no forward p
 
 
 class EpisodeSpec(NamedTuple):
-    """One sample that is to be run."""
-
     prompt: Prompt
     sample: int
     digest: int = 0  # of the prompt's tokens

@@ -12,12 +12,11 @@ import numpy as np
 
 from rollyard.engines.base import Info
 from rollyard.errors import Stopped
-from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.dispatcher import Dispatcher
 from rollyard.fleet.health import Timeouts
 from rollyard.fleet.llmd_router import endpoints_of
-from rollyard.fleet.monitor import HealthMonitor
-from rollyard.fleet.pool import Pool
+from rollyard.fleet.monitor import HealthMonitor, MonitorMode
+from rollyard.fleet.pool import FleetConfig, Pool
 from rollyard.fleet.replica import Replica
 from rollyard.llmd.session import LlmdSession
 from rollyard.schedule import Policy, Ticket
@@ -49,28 +48,24 @@ class _BrokerTotals:
 class Broker:
     """Schedules over a pool of its own, and must be made in a running event loop.
 
-    With `monitors_health`, the health monitor decides which replicas are up. Otherwise the caller marks them in `pool`.
-    `info` describes the replicas to llm-d, in place of what they say themselves.
+    In the mode "polling", the health monitor decides which replicas are up. In "external", the caller marks them
+    in `pool`. `info` describes the replicas to llm-d, in place of what they say themselves.
     """
 
     def __init__(
         self,
         scheduler: str | Policy,
         options: Mapping[str, Any],
-        monitors_health: bool,
+        mode: MonitorMode,
         pool_wait_s: float = math.inf,
         info: Info | None = None,
     ) -> None:
         self.policy, llmd = choose(scheduler)
-        config = FleetConfig(
-            backend=None, options=options, timeouts=Timeouts(pool_s=pool_wait_s), probe=False, llmd=llmd
-        )
+        config = FleetConfig(options=options, timeouts=Timeouts(pool_s=pool_wait_s), probe=False, llmd=llmd)
         self.pool = Pool([], config, self._on_replica_change)
         self.llmd = LlmdSession(llmd, lambda: endpoints_of(self.pool, info)) if llmd else None
         self.dispatcher = Dispatcher(self.policy)
-        self._monitor = HealthMonitor(
-            self.pool, self.policy, self.dispatcher.fail_waiting, "polling" if monitors_health else "external"
-        )
+        self._monitor = HealthMonitor(self.pool, self.policy, self.dispatcher.fail_waiting, mode)
         self._monitor.start()
         self._default_kv_tokens: dict[Replica, int | None] = {}
         self._totals = _BrokerTotals()
@@ -157,13 +152,14 @@ class ContextTracker:
     """Follows an episode that a trainer runs, and splits each of its contexts into the prompt and what follows it."""
 
     def __init__(self) -> None:
-        self.sample, self.group, self.prompt = next(sample_ids), 0, NO_TOKENS
+        self.sample, self._group, self.prompt = next(sample_ids), 0, NO_TOKENS
         self._context = NO_TOKENS
 
-    def follow(self, ids: Sequence[int] | Tokens) -> Tokens:
-        """Return the tokens after the prompt. A context that does not extend the last one is a new prompt."""
+    def ticket(self, ids: Sequence[int] | Tokens, budget: int, last: bool) -> Ticket:
+        """Return the ticket for the episode's next request. A context that does not extend the last is a new prompt."""
         context, earlier = np.asarray(ids, np.int32), self._context
         if not (len(earlier) and np.array_equal(context[: len(earlier)], earlier)):
-            self.prompt, self.group = context, digest(context.tobytes())
+            self.prompt, self._group = context, digest(context.tobytes())
         self._context = context
-        return context[len(self.prompt) :]
+        made = len(context) - len(self.prompt)
+        return Ticket(self.sample, self._group, self.prompt, response_tokens=made, budget=budget, last=last)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import secrets
 import time
@@ -11,17 +12,17 @@ from typing import Any
 from rollyard.engines.base import Engine, Output, Request
 from rollyard.errors import Failed, Refused, RollyardError, Stopped, Unavailable
 from rollyard.fleet.active import ActiveSamples
-from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.dispatcher import Dispatcher
 from rollyard.fleet.inflight import InflightRequest
 from rollyard.fleet.llmd_router import LlmdRouter
 from rollyard.fleet.membership import Membership
 from rollyard.fleet.monitor import HealthMonitor
-from rollyard.fleet.pool import Pool
+from rollyard.fleet.pool import FleetConfig, Pool
 from rollyard.fleet.prefill_decode import PrefillDecode, PrefillFailed
 from rollyard.fleet.progress import TurnProgress
 from rollyard.fleet.replica import FleetStats, Replica
-from rollyard.fleet.snapshot import FleetSnapshot
+from rollyard.fleet.snapshot import FleetSnapshot, ReplicaSnapshot
+from rollyard.fleet.timeline import Timeline
 from rollyard.fleet.updates import Updates
 from rollyard.schedule import Policy
 from rollyard.schedule.planner import Planner
@@ -71,7 +72,17 @@ class Fleet:
 
     def snapshot(self, history: bool = True) -> FleetSnapshot:
         """Return the state from which a new fleet can take over. Without `history`, it stays small."""
-        return FleetSnapshot.of(self.pool, history)
+        pool = self.pool
+        snapshot = FleetSnapshot(
+            config=pool.config,
+            reference=pool.reference,
+            versions=pool.versions,
+            sleep=pool.sleep,
+            replicas=[ReplicaSnapshot.of(replica) for replica in pool.replicas],
+            timeline=pool.timeline if history else Timeline(),
+            warned=pool.warned if history else set(),
+        )
+        return copy.deepcopy(snapshot)
 
     async def start(self, snapshot: FleetSnapshot | None = None, interrupted: bool = False) -> None:
         """Connect to the replicas, or take over from the fleet that made `snapshot`. `close` must always follow.
@@ -131,11 +142,8 @@ class Fleet:
         """Return the open turns of these samples as far as they have come, without ending them."""
         for replica in self.pool.replicas_and_gateway:
             replica.engine.poll()
-        return {
-            sample: turn.partial_result(self._token_versions(turn) if turn.event else None)
-            for sample in samples
-            if (turn := self._turns.get(sample))
-        }
+        turns = {sample: self._turns[sample] for sample in samples if sample in self._turns}
+        return {sample: t.partial_result(self._token_versions(t) if t.event else None) for sample, t in turns.items()}
 
     def close_sample(self, sample: int, complete: bool) -> None:
         """Record that a sample will ask for no more turns."""

@@ -4,21 +4,40 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from rollyard.engines import probes
 from rollyard.engines.base import Engine, Finding, Info
+from rollyard.engines.registry import make_engines
 from rollyard.errors import Failed, RollyardError, SetupError, Unavailable, describe, log
 from rollyard.fleet import checks
-from rollyard.fleet.config import FleetConfig
-from rollyard.fleet.health import Health, HealthEvent, event_for, next_health
+from rollyard.fleet.health import Health, HealthEvent, Timeouts, event_for, next_health
 from rollyard.fleet.replica import Replica
 from rollyard.fleet.timeline import Timeline
 from rollyard.fleet.versions import VersionTracker
+from rollyard.schedule.choice import LlmdConfig
 from rollyard.types import Sampling
 
 MAX_FAILURES = 3  # a replica goes down when this many requests have failed with no token between them
 STRAGGLER_FACTOR = 4  # a replica may take this many times as long for a call as the slowest that has succeeded
 GATEWAY_INDEX = 1 << 30
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FleetConfig:
+    """The settings from which a fleet is made, in this process or again in another."""
+
+    backend: str | None = None
+    options: Mapping[str, Any]
+    timeouts: Timeouts
+    probe: bool
+    llmd: LlmdConfig | None
+    urls: Sequence[str | None] = ()  # by replica index; None for an engine that was given as an object
+    listed: dict[str, list[str]] = field(default_factory=dict)  # the URLs that each file or DNS name last listed
+
+    def engine(self, url: str) -> Engine:
+        return make_engines([url], None, self.backend, self.options)[0]
 
 
 @dataclasses.dataclass(slots=True)

@@ -5,7 +5,6 @@ A snapshot may be old, so it is trusted for what the pool should be, and never f
 
 import asyncio
 import contextlib
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,9 @@ from rollyard.engines.control import Receiver
 from rollyard.errors import RollyardError
 from rollyard.fleet import readmission
 from rollyard.fleet.checks import Reference
-from rollyard.fleet.config import FleetConfig
 from rollyard.fleet.health import Health, HealthEvent
 from rollyard.fleet.inflight import RequestCounts
-from rollyard.fleet.pool import Pool, SleepState
+from rollyard.fleet.pool import FleetConfig, Pool, SleepState
 from rollyard.fleet.replica import Replica, WeightState
 from rollyard.fleet.timeline import Timeline
 from rollyard.fleet.versions import INITIAL_LABELS, VersionTracker
@@ -64,19 +62,6 @@ class FleetSnapshot:
     replicas: list[ReplicaSnapshot]
     timeline: Timeline
     warned: set[tuple[str, str]]
-
-    @classmethod
-    def of(cls, pool: Pool, history: bool = True) -> "FleetSnapshot":
-        snapshot = cls(
-            config=pool.config,
-            reference=pool.reference,
-            versions=pool.versions,
-            sleep=pool.sleep,
-            replicas=[ReplicaSnapshot.of(replica) for replica in pool.replicas],
-            timeline=pool.timeline if history else Timeline(),
-            warned=pool.warned if history else set(),
-        )
-        return copy.deepcopy(snapshot)
 
     async def restore(self, pool: Pool, interrupted: bool) -> None:
         """Give a new pool this state, and admit the replicas that pass the checks. The monitor retries the others."""

@@ -65,11 +65,8 @@ class Updates:
             if time.monotonic() > deadline:
                 raise RollyardError(f"no replica can take the weights: {pool.describe_faults(faults)}")
             await asyncio.sleep(0.1)
-        targets = [
-            UpdateTarget(replica=r.index, name=r.name, starts=r.starts, traits=traits[r])
-            for r in pool.replicas
-            if r in traits
-        ]
+        ordered = sorted(traits, key=lambda replica: replica.index)
+        targets = [UpdateTarget(replica=r.index, name=r.name, starts=r.starts, traits=traits[r]) for r in ordered]
         folder = pool.versions.current.folder
         return UpdatePlan(version=pool.versions.version, models=pool.info.models, folder=folder, targets=targets)
 
@@ -277,9 +274,7 @@ class Updates:
         if pool.sleep.wake_after_update:
             await self.wake()
         missed = {replica.name: replica.fault for replica in pool.members if replica.name not in update.paused_s}
-        return UpdateOutcome(
-            version=update.weights.version, paused_s=update.paused_s, missed=missed, by_changes=update.only_deltas
-        )
+        return UpdateOutcome(update.weights.version, update.paused_s, missed=missed, by_changes=update.only_deltas)
 
     async def _roll_back(self, update: _UpdateProgress, replica: Replica) -> None:
         """Return a replica to the current weights. After a load that failed, it may hold anything."""

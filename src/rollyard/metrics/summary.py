@@ -19,6 +19,11 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
+def error_kind(error: str) -> str:
+    """Return what errors of one cause have in common."""
+    return re.sub(r"^episode \S+:|\d+", "", error)[:200]
+
+
 class Summary:
     """A run's totals. A sample passes with a reward of at least 1. A failed sample has no reward and no length."""
 
@@ -60,7 +65,7 @@ class Summary:
                 self._cached_tokens += event.cached_tokens
         if error := segments[0].error:
             self.errors += 1
-            kind = re.sub(r"\d+", "", error)[:200]
+            kind = error_kind(error)
             if kind in self._error_kinds or len(self._error_kinds) < SHOWN_ERRORS:
                 example, count = self._error_kinds.get(kind, (error, 0))
                 self._error_kinds[kind] = example, count + 1

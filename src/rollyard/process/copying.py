@@ -41,9 +41,8 @@ def is_own_module(name: str) -> bool:
     if name.startswith("_"):  # libraries generate modules with such names
         return name == "__main__"
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""
-    return os.path.isabs(file) and not (
-        file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file
-    )
+    is_installed = file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file
+    return os.path.isabs(file) and not is_installed
 
 
 def imported_own_modules() -> tuple[str, ...]:

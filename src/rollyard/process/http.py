@@ -28,10 +28,9 @@ def redact_url(url: str) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
-        )
+        return socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
         raise InputError(f"nothing can listen on {host}:{port}: {error}") from error
 

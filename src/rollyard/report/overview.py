@@ -3,12 +3,12 @@
 import bisect
 import itertools
 import math
-import re
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from rollyard.metrics.summary import error_kind
 from rollyard.report.run import ReplicaTimeline, RunData, TimeGrid
 from rollyard.report.split import headline, split_time
 
@@ -30,7 +30,7 @@ def overview(run: RunData) -> dict[str, Any]:
     prompt_tokens = sum(request.prompt_tokens for request in requests if request.cached_tokens is not None)
     lengths, staleness = [sample.length for sample in succeeded], _staleness(run)
     errors = [sample.error for sample in run.samples if sample.error]
-    examples = {_error_kind(error): error[:400] for error in reversed(errors)}
+    examples = {error_kind(error): error[:400] for error in reversed(errors)}
     return {
         "name": run.path.name,
         "model": run.header.get("settings", {}).get("model"),
@@ -53,13 +53,9 @@ def overview(run: RunData) -> dict[str, Any]:
         "rewards": _histogram(rewards),
         "staleness": _histogram(staleness, integers=True),
         "signal": [["mixed", len(groups) - equal.total()], *([f"all {r:.3g}", n] for r, n in equal.most_common(4))],
-        "errors": [[examples[kind], n] for kind, n in Counter(map(_error_kind, errors)).most_common(ERROR_KINDS)],
+        "errors": [[examples[kind], n] for kind, n in Counter(map(error_kind, errors)).most_common(ERROR_KINDS)],
         "replicas": [_replica_curves(grid, replica) for replica in run.replicas],
     }
-
-
-def _error_kind(error: str) -> str:
-    return re.sub(r"^episode \S+:|\d+", "", error)[:200]
 
 
 def _mean(values: list[Any]) -> float | None:

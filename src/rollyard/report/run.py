@@ -16,7 +16,7 @@ import numpy as np
 from rollyard.errors import InputError
 from rollyard.seeds import mix
 from rollyard.store.output import read_header, read_records
-from rollyard.store.records import Record
+from rollyard.store.records import DTYPES, Record
 from rollyard.types import Event
 
 SHOWN_ERRORS, SHOWN_LONGEST = 100, 10
@@ -71,8 +71,6 @@ class ReplicaTimeline:
 
 @dataclass
 class RunData:
-    """What a report needs from an output."""
-
     path: Path
     header: dict[str, Any]
     samples: list[SampleStats] = field(default_factory=list)
@@ -171,12 +169,7 @@ def read_run(path: Path, tokens: int, rows: Collection[int] = ()) -> RunData:
     for index, (_, grouped) in enumerate(itertools.groupby(read_records(path), lambda r: (r.row, r.sample))):
         records = list(grouped)
         for record in records:
-            if (
-                not len(record.response_ids)
-                == len(record.logprobs)
-                == len(record.versions)
-                == 4 * len(record.response_mask)
-            ):
+            if len({len(record.array(name)) for name in DTYPES if name != "prompt_ids"}) > 1:
                 raise InputError(f"{path} is damaged: the token columns of row {record.row} differ in length")
             run.events += _run_events(record, index, first_prefills)
             record.images, record.routed_experts, record.messages = [], None, None  # large, and not shown

@@ -23,8 +23,6 @@ SCALE_UP_S = 0.1  # how long a call may find every process busy before one more 
 
 
 class RewardService(ChildService):
-    """What runs in a reward process."""
-
     def load(self, copy: RewardCopy, timeout_s: float) -> None:
         if copy.environ is not None:
             os.environ.clear()

@@ -25,8 +25,6 @@ class Candidate(NamedTuple):
 
 
 class Signature:
-    """Reads a reward's parameters, and builds the keywords that they ask for."""
-
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         try:
             parameters = list(inspect.signature(function).parameters.values())

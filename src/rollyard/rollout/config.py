@@ -53,9 +53,8 @@ class RolloutConfig(GenerateOptions):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.episode_options = EpisodeOptions(
-            **{each.name: getattr(self, each.name) for each in fields(EpisodeOptions)}
-        )
+        episode_keywords = {each.name: getattr(self, each.name) for each in fields(EpisodeOptions)}
+        self.episode_options = EpisodeOptions(**episode_keywords)
         if not isinstance(self.sampling, Sampling | None):
             raise InputError(f"sampling must be a rollyard.Sampling, not a {type(self.sampling).__name__}")
         if self.limit is not None and not (isinstance(self.limit, int) and self.limit >= 1):
@@ -102,8 +101,6 @@ class RolloutConfig(GenerateOptions):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RolloutContext:
-    """What a yard has set up for one rollout."""
-
     runner: EpisodeRunner
     scorer: Scorer
     preparer: Preparer

@@ -8,8 +8,6 @@ MARGIN = 1.2  # a learned limit is kept above what has been seen, or a larger on
 
 @dataclass(slots=True)
 class Capacity:
-    """One replica's limits on KV tokens and on running requests."""
-
     reported_tokens: int | None = None
     max_seqs: float = math.inf  # this has a margin too, to find out whether the true limit has grown
     _learned_tokens: float = math.inf

@@ -52,8 +52,6 @@ class WorkCounter:
 
 
 class CostModel:
-    """Fits the pool's costs and each replica's speed to timings."""
-
     def __init__(self) -> None:
         self.costs = FIRST_GUESS
         self.slowness = np.ones(0)  # each replica's time for what takes the pool's typical replica a second

@@ -78,8 +78,6 @@ class GroupLength:
 
 
 class LengthPredictor:
-    """Keeps the distributions, and fits them and the open groups to the lengths seen so far."""
-
     def __init__(self) -> None:
         self._distributions: dict[tuple[int, bool], LengthDistribution] = {}
         self._earlier: OrderedDict[int, tuple[float, float]] = OrderedDict()  # each prompt's count and offset

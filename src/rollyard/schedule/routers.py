@@ -58,8 +58,6 @@ class Router(Policy):
 
 
 class RoundRobin(Router):
-    """Picks each replica in turn."""
-
     _index = -1
 
     def pick(self, ticket: Ticket, replicas: list[int]) -> int:

@@ -18,7 +18,7 @@ from rollyard.engines.registry import make_engines
 from rollyard.engines.wire import StreamError
 from rollyard.errors import Refused, RollyardError
 from rollyard.process.http import listen, start_server
-from rollyard.store.version import __version__
+from rollyard.store import __version__
 from rollyard.types import as_tokens
 
 FLUSH_S = 0.1

@@ -87,11 +87,8 @@ class EpisodeStore:
 
     async def expire(self, idle_s: float) -> None:
         for name in list(self.open):
-            if (
-                (episode := self.open.get(name))
-                and not episode.requests
-                and time.monotonic() - episode.last_request_at > idle_s
-            ):
+            episode = self.open.get(name)
+            if episode and not episode.requests and time.monotonic() - episode.last_request_at > idle_s:
                 await self._end_without_finish(name, f"it expired, with no request and no finish for {idle_s:g} s")
         self.counters.open_episodes = len(self.open)
 

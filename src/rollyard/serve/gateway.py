@@ -26,12 +26,11 @@ from rollyard.metrics.prometheus import page
 from rollyard.metrics.summary import Summary
 from rollyard.rollout.config import RolloutConfig
 from rollyard.serve.episode_store import EpisodeStore
-from rollyard.store import output
+from rollyard.store import __version__, output
 from rollyard.store.journal import Journal
-from rollyard.store.version import __version__
 from rollyard.weights.update import UpdateMode
+from rollyard.yard import run_output
 from rollyard.yard.async_yard import AsyncYard
-from rollyard.yard.run_output import OutputMode, describe_pool, earlier_settings, open_journal, write_output
 from rollyard.yard.runtime import allow_sockets
 
 KEY, ADMIN_KEY = "ROLLYARD_SERVE_KEY", "ROLLYARD_SERVE_ADMIN_KEY"
@@ -139,7 +138,7 @@ class Gateway(ApiServer):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GatewayService:
     out: Path
-    mode: OutputMode
+    mode: run_output.OutputMode
     config: RolloutConfig
     keys: ApiKeys
     limits: RequestLimits
@@ -150,23 +149,25 @@ class GatewayService:
         self, yard: AsyncYard, listener: socket.socket, ready: Callable[[], None], stop: asyncio.Event
     ) -> Summary | None:
         """Serve until `stop` is set. Return the output's summary, or None if no episode was recorded."""
-        with open_journal(self.out) as journal:
+        with run_output.open_journal(self.out) as journal:
             try:
-                if (earlier := earlier_settings(self.out, self.mode, journal)) and not earlier.get("gateway"):
+                if (earlier := run_output.earlier_settings(self.out, self.mode, journal)) and not earlier.get(
+                    "gateway"
+                ):
                     raise InputError(f"{self.out} is from `rollyard run`, not from a gateway: choose another --out")
                 async with yard, yard._runtime.open_rollout(self.config) as rollout:
                     runtime, context, fleet = yard._runtime, rollout.runner.context, yard._runtime.fleet
                     assert isinstance(fleet, Fleet)
                     if context.chat is None:
                         raise InputError("the gateway needs a tokenizer: pass a --model that has one")
-                    self._begin_journal(journal, describe_pool(runtime, fleet), earlier)
+                    self._begin_journal(journal, run_output.describe_pool(runtime, fleet), earlier)
                     allow_sockets(min(self.limits.requests, 1 << 18) + rollout.concurrency)
                     store = EpisodeStore(context, self.config.sampling, journal, self.max_episodes, runtime.counters)
                     gateway = Gateway(yard, context, store, self.keys, self.limits)
                     await gateway.start(listener)
                     ready()
                     await self._serve(gateway, fleet, journal, stop)
-                return write_output(self.out, journal, Summary()) if journal.samples else None
+                return run_output.finish(self.out, journal, Summary()) if journal.samples else None
             except OSError as error:
                 kept = f"{journal.samples} episodes are kept in {journal.path}"
                 advice = f"{kept}. Start it with --resume, and stop it again."

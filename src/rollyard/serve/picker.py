@@ -36,6 +36,7 @@ _SERVER_OPTIONS = [
 DEFAULT_BUDGET = 4096  # for a request that states none
 BLOCK_TOKENS = 256
 MAX_PREFIXES = 1 << 17
+_CONTEXT_FIELDS = ("token_ids", "input_ids", "prompt", "text", "messages")
 _COUNTS = re.compile(rb'"(completion_tokens|cached_tokens)": ?(\d{1,9})(?=\D)')
 
 
@@ -43,7 +44,7 @@ class Picker:
     """An ext_proc server that names a replica for each request. It must be made in a running event loop."""
 
     def __init__(self, scheduler: str, engine_options: Mapping[str, Any], pool_wait_s: float) -> None:
-        self.broker = Broker(scheduler, engine_options, monitors_health=True, pool_wait_s=pool_wait_s)
+        self.broker = Broker(scheduler, engine_options, mode="polling", pool_wait_s=pool_wait_s)
         self._addresses: dict[Replica, str] = {}
         self._prefixes = PrefixIndex()
         self._open_requests = 0
@@ -183,9 +184,7 @@ def read_request(body: bytes) -> tuple[Tokens, int] | None:
     """Return a request's context and budget, or None if it asks for no tokens. Four bytes of text count as a token."""
     try:
         fields = msgspec.json.decode(body, type=dict[str, Any])
-        context = next(
-            value for name in ("token_ids", "input_ids", "prompt", "text", "messages") if (value := fields.get(name))
-        )
+        context = next(value for name in _CONTEXT_FIELDS if (value := fields.get(name)))
     except (msgspec.DecodeError, RecursionError, StopIteration):
         return None
     try:

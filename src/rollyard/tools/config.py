@@ -18,6 +18,7 @@ from rollyard.tools.mcp import Mcp
 from rollyard.tools.search import Search
 
 _KINDS = ("function", "code", "search", "mcp", "class_name")
+_UNKNOWN_KEYWORD = re.compile(r"^TypeError: \S+ got an unexpected keyword argument")
 _VARIABLE = re.compile(r"\$\{(?:oc\.)?env:(\w+)(?:,\s*([^}]*))?\}")
 
 
@@ -48,9 +49,7 @@ def read_tools(path: Path) -> list[Tool]:
         try:
             tools.append(_build_tool(_expand_env(entry), path.resolve().parent))
         except Exception as error:
-            reason = re.sub(
-                r"^TypeError: \S+ got an unexpected keyword argument", "there is no setting", describe(error)
-            )
+            reason = _UNKNOWN_KEYWORD.sub("there is no setting", describe(error))
             error_type = type(error) if isinstance(error, RollyardError) else InputError
             raise error_type(f"{path}, tool {number}: {reason}") from error
     return tools

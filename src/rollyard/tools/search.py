@@ -32,8 +32,6 @@ class _RetrieveResponse(msgspec.Struct):
 
 
 class _Bm25Index:
-    """This index holds a corpus in memory, and ranks its passages with bm25s."""
-
     def __init__(self, corpus: str) -> None:
         self._bm25s = bm25s = require("bm25s", "Searching a corpus", "search")
         self._passages: list[str] = []

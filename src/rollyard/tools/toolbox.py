@@ -7,7 +7,7 @@ import functools
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from rollyard.chat.calls import Tag
 from rollyard.chat.images import to_png
@@ -20,12 +20,6 @@ from rollyard.types import Event, Schema, ToolCall
 # Common clients raise subclasses of these for an outage. They are matched by name, so that none has to be installed.
 _OUTAGES = {"ConnectionError", "TimeoutError", "gaierror", "URLError", "ClientConnectionError", "ClientPayloadError"}
 _OUTAGES |= {"Timeout", "TransportError", "APIConnectionError", "RateLimitError", "InternalServerError"}
-
-
-class ToolOutcome(NamedTuple):
-    kind: Literal["ok", "error", "failed"]  # the model is shown an "error", and "failed" ends the sample
-    result: ToolResult  # its images are PNGs
-    event: Event
 
 
 class Toolbox:
@@ -44,15 +38,15 @@ class Toolbox:
     def tags(self, offered: Sequence[str]) -> dict[str, Tag]:
         return {name: tag for tool in self._limiters for name, tag in tool.tags().items() if tag.tool in offered}
 
-    async def run(self, call: ToolCall, offered: Sequence[str], episode: Episode) -> ToolOutcome:
-        """Run one call. A failure is returned in the outcome, and never raised."""
+    async def run(self, call: ToolCall, offered: Sequence[str], episode: Episode) -> tuple[ToolResult, Event]:
+        """Run one call, and raise nothing. The model is shown an outcome of "error", and "failed" ends the sample."""
         queued = start = time.time()
 
         def on_start() -> None:
             nonlocal start
             start = time.time()
 
-        kind: Literal["ok", "error", "failed"] = "ok"
+        kind = "ok"
         try:
             if call.error:
                 raise ToolError(call.error)
@@ -71,7 +65,7 @@ class Toolbox:
                 kind, result = "error", ToolResult(f"Error in {subject}: {reason}")
         result = dataclasses.replace(result, text=result.text.encode(errors="replace").decode())
         event = Event(kind="tool", replica=call.name, queued=queued, start=start, end=time.time(), outcome=kind)
-        return ToolOutcome(kind, result, event)
+        return result, event
 
     async def begin(self, offered: Sequence[str], episode: Episode, begun: dict[Tool, str]) -> None:
         """Call each tool's `begin`. A tool is added to `begun` first, so that it is ended even if that fails."""

@@ -15,9 +15,9 @@ import torch
 import torch.distributed
 
 from rollyard.checkpoint.tensors import NamedTensor
-from rollyard.engines.control import Bucket, Rendezvous
+from rollyard.engines.control import Bucket, Rendezvous, specs_of
 from rollyard.errors import InputError, RollyardError, require
-from rollyard.weights.update import FleetCall, UpdateTarget, specs_of
+from rollyard.weights.update import FleetCall, UpdateTarget
 
 dist: Any = torch.distributed  # its annotations leave out most of what is used here
 TIMEOUT = datetime.timedelta(seconds=300)

@@ -22,19 +22,10 @@ from rollyard.checkpoint.folder import read_folder, write_folder
 from rollyard.checkpoint.schema import ModelSchema, validate, validated_tensors, with_ties
 from rollyard.checkpoint.sources import open_source
 from rollyard.checkpoint.tensors import NamedTensor, buckets
-from rollyard.engines.control import Bucket
+from rollyard.engines.control import Bucket, dtype_name, specs_of
 from rollyard.errors import InputError, RollyardError, describe, log
 from rollyard.weights.broadcast import BroadcastGroup
-from rollyard.weights.update import (
-    FleetCall,
-    PendingUpdate,
-    UpdateOutcome,
-    UpdatePlan,
-    UpdateTarget,
-    dtype_name,
-    is_adapter,
-    specs_of,
-)
+from rollyard.weights.update import FleetCall, PendingUpdate, UpdateOutcome, UpdatePlan, UpdateTarget, is_adapter
 
 SOURCE_MODEL = "the model"  # names a schema that was built from the source's own config
 DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from rollyard.engines.control import ReceiverTraits, TensorSpec
+from rollyard.engines.control import ReceiverTraits, dtype_name
 from rollyard.errors import InputError, check_choice
 
 UpdateMode = Literal["keep", "recompute", "drain"]
@@ -16,14 +16,6 @@ Transport = Literal["auto", "folder", "broadcast", "handles"]
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_VERSION = 2**31 - 1
 FleetCall = Callable[..., Future[Any]]  # starts a method of the fleet's updater, given its name and its arguments
-
-
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def specs_of(bucket: list[tuple[str, Any]]) -> list[TensorSpec]:
-    return [TensorSpec(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in bucket]
 
 
 def is_adapter(source: Any) -> bool:
@@ -89,8 +81,6 @@ class UpdateOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PendingUpdate:
-    """An update that is being sent."""
-
     options: UpdateOptions
     plan: UpdatePlan
     version: int

@@ -31,8 +31,6 @@ _CHANGING_STEPS = ("load", "sleep", "wake", "begin", "deliver", "end")  # if one
 
 
 class FleetService(ChildService):
-    """What runs in the fleet's process."""
-
     graceful = True  # an update that is broken off would leave the engines paused
     new_loop = staticmethod(uvloop.new_event_loop)
     fleet: Fleet

@@ -194,9 +194,7 @@ class WorkerPool:
                     self.workers.append(worker)
                     self._start_error, failures = None, 0
                     self._changed.set()
-                log.warning(
-                    "a worker was lost (%s); its samples go on from their tokens on another", worker.exit_reason
-                )
+                log.warning("a worker was lost (%s); its samples go on from their tokens", worker.exit_reason)
             except (RollyardError, OSError) as error:
                 failures += 1
                 # Waiting tasks give up on a `ConnectionLost`, and on nothing else.

@@ -1,17 +1,27 @@
-"""The options of a yard. They are declared here once, and `Yard` and `AsyncYard` take their signatures from here."""
+"""The options of a yard, which are declared only here, and the fleet that is made from them."""
 
+import asyncio
+import contextlib
+import dataclasses
 import inspect
+import os
+import secrets
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, TypeVar
 
-from rollyard.cluster.launch import Launch
+from rollyard.cluster.launch import CLIENT_OPTIONS, Launch
 from rollyard.engines.base import Engine
-from rollyard.errors import InputError, check_positive
-from rollyard.fleet.config import FleetConfig
+from rollyard.engines.registry import make_engines
+from rollyard.errors import InputError, SetupError, check_positive
+from rollyard.fleet import Fleet, discovery
 from rollyard.fleet.health import Timeouts
+from rollyard.fleet.pool import FleetConfig
 from rollyard.metrics.prometheus import address_of
+from rollyard.process.tasks import in_thread
 from rollyard.sandbox import make_sandbox
 from rollyard.schedule import Policy
 from rollyard.schedule.choice import choose
@@ -89,3 +99,40 @@ def takes_options(config: type) -> Callable[[F], F]:
         return method
 
     return decorate
+
+
+async def make_fleet(config: YardConfig, launched: contextlib.ExitStack) -> Fleet:
+    """Return a fleet that has not been started. Closing `launched` stops the engines that were launched for it."""
+    fleet_config, given = config.fleet, list[str | Engine](config.engines)
+    if config.launch:
+        endpoints, fleet_config = await _launch(config.launch, fleet_config, launched)
+        given = [f"file:{endpoints}"]
+    named = [item for item in given if not discovery.is_source(item)]
+    sources = [str(item) for item in given if discovery.is_source(item)]
+    listed = await discovery.first(sources, 0 if named else fleet_config.timeouts.pool_s)
+    named += dict.fromkeys(url for urls in listed.values() for url in urls if url not in named)
+    if sources and not named:
+        raise SetupError(f"{', '.join(sources)} has listed no replica for {fleet_config.timeouts.pool_s:g} s")
+    backend, options = fleet_config.backend, fleet_config.options
+    engines = await asyncio.to_thread(make_engines, named, config.model_name, backend, options)
+    if not named:  # the options were for the engine in this process, and not for servers that join it later
+        fleet_config = dataclasses.replace(fleet_config, backend=None, options={})
+    urls = [item if isinstance(item, str) else None for item in named] or [None]
+    return Fleet(engines, config.policy, dataclasses.replace(fleet_config, urls=urls, listed=listed))
+
+
+async def _launch(launch: Launch, config: FleetConfig, launched: contextlib.ExitStack) -> tuple[Path, FleetConfig]:
+    """Start the engines. Return the file that lists them, and the configuration of a fleet that is their client."""
+    from rollyard.cluster.supervisor import Supervisor
+
+    admin_key = os.environ.get("ROLLYARD_ADMIN_KEY") or secrets.token_hex(16)
+    options = {"api_key": os.environ.get("ROLLYARD_API_KEY"), "admin_key": admin_key} | dict(launch.options)
+    endpoints = Path(launched.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")), "endpoints")
+    supervisor = Supervisor(dataclasses.replace(launch, options=options), endpoints)
+    launched.callback(supervisor.close)
+    await in_thread(supervisor.start)
+    # The pool must wait long enough for a replica that is being started again.
+    pool_s = config.timeouts.pool_s + round(2 * (supervisor.start_s or 0))
+    timeouts = dataclasses.replace(config.timeouts, pool_s=pool_s)
+    client_options = {name: options[name] for name in CLIENT_OPTIONS if name in options}
+    return endpoints, dataclasses.replace(config, backend=None, options=client_options, timeouts=timeouts)

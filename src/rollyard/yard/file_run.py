@@ -18,22 +18,13 @@ from rollyard.prompts import read_rows
 from rollyard.prompts.sources import count_rows, input_files
 from rollyard.rollout.config import RolloutConfig
 from rollyard.rollout.job import Sink
-from rollyard.store import output
+from rollyard.store import __version__, output
 from rollyard.store.journal import Journal
 from rollyard.store.records import flatten
-from rollyard.store.version import __version__
 from rollyard.types import Prompt, Sample
+from rollyard.yard import run_output
 from rollyard.yard.async_yard import AsyncYard, start_thread
 from rollyard.yard.config import YardConfig
-from rollyard.yard.run_output import (
-    OutputMode,
-    check_same,
-    describe_pool,
-    describe_run,
-    earlier_settings,
-    open_journal,
-    write_output,
-)
 
 
 class _JournalSink(Sink):
@@ -69,13 +60,12 @@ class FileRun:
 
     source: str
     out: Path
-    mode: OutputMode
+    mode: run_output.OutputMode
     config: RolloutConfig
 
     async def run(self, yard: AsyncYard) -> Summary:
-        output.check_suffix(self.out)
-        with open_journal(self.out, input_files(self.source)) as journal:
-            earlier = earlier_settings(self.out, self.mode, journal)
+        with run_output.open_journal(self.out, input_files(self.source)) as journal:
+            earlier = run_output.earlier_settings(self.out, self.mode, journal)
             if earlier and earlier.get("gateway"):
                 raise InputError(f"{self.out} is from `rollyard serve`: choose another --out")
             settings = self._settings(earlier, yard._runtime.config)
@@ -96,15 +86,15 @@ class FileRun:
         trial = config.preparer(config.scorer(bool(yard.model), yard.sandbox), tokenize=not yard.model)
         if not list(itertools.islice(trial.prompts(read_rows(self.source, config.layout, config.limit)), 1)):
             raise InputError(f"{self.source}: it has no rows")
-        settings = describe_run(self.source, config, yard.dtype)
-        check_same(self.out, earlier or {}, settings)
+        settings = run_output.describe_run(self.source, config, yard.dtype)
+        run_output.check_same(self.out, earlier or {}, settings)
         return settings
 
     async def _generate(self, yard: AsyncYard, journal: Journal, settings: dict[str, Any]) -> Summary:
         fleet = await yard._runtime.start()
         assert isinstance(fleet, Fleet)
-        settings |= describe_pool(yard._runtime, fleet)
-        check_same(self.out, journal.header["settings"] if journal.header else {}, settings)
+        settings |= run_output.describe_pool(yard._runtime, fleet)
+        run_output.check_same(self.out, journal.header["settings"] if journal.header else {}, settings)
         sink = _JournalSink(journal, {"rollyard": __version__, "started": time.time(), "settings": settings})
         began = time.monotonic()
         watcher = asyncio.create_task(self._watch(fleet, journal, sink))
@@ -117,7 +107,8 @@ class FileRun:
                 with contextlib.suppress(OSError):
                     if sink.begun:
                         journal.add_timeline(await fleet.history())
-            return write_output(self.out, journal, Summary(seconds=time.monotonic() - began, new_tokens=fleet.tokens))
+            summary = Summary(seconds=time.monotonic() - began, new_tokens=fleet.tokens)
+            return run_output.finish(self.out, journal, summary)
         except (asyncio.CancelledError, OSError, RollyardError) as error:
             if isinstance(error, RollyardError) and not sink.begun:
                 raise

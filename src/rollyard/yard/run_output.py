@@ -65,7 +65,7 @@ def earlier_settings(out: Path, mode: OutputMode, journal: Journal) -> dict[str,
     return None
 
 
-def write_output(out: Path, journal: Journal, summary: Summary) -> Summary:
+def finish(out: Path, journal: Journal, summary: Summary) -> Summary:
     """Write the journal's samples to the output file, and count them in the summary."""
     assert journal.header
     output.write_output(out, summary.counting(journal.records()), journal.header | {"timeline": journal.timeline})
@@ -73,13 +73,8 @@ def write_output(out: Path, journal: Journal, summary: Summary) -> Summary:
 
 
 def describe_run(source: str, config: RolloutConfig, dtype: str | None) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "input": source,
-        "input_sha256": fingerprint(source),
-        "limit": config.limit,
-        "n": config.n,
-        "dtype": dtype,
-    }
+    settings: dict[str, Any] = {"input": source, "input_sha256": fingerprint(source)}
+    settings |= {"limit": config.limit, "n": config.n, "dtype": dtype}
     settings |= dataclasses.asdict(config.sampling) | dataclasses.asdict(config.layout)
     settings |= dataclasses.asdict(config.episode_options)
     files = [Path(str(source)).expanduser() for source in config.tools]

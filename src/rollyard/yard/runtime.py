@@ -30,8 +30,7 @@ from rollyard.workers.fleet_process import AnyFleet, RemoteFleet
 from rollyard.workers.pool import WorkerPool
 from rollyard.workers.runner import PoolRunner
 from rollyard.workers.worker import RunnerSpec, UserCode
-from rollyard.yard.config import YardConfig
-from rollyard.yard.startup import make_fleet
+from rollyard.yard.config import YardConfig, make_fleet
 
 T = TypeVar("T")
 SPARE_FILES = 128

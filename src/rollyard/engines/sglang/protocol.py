@@ -37,8 +37,6 @@ class _MetaInfo(msgspec.Struct, gc=False):
 
 
 class SglangChunk(msgspec.Struct, gc=False):
-    """One event of a stream."""
-
     meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
     error: wire.StreamError | None = None
 
@@ -97,13 +95,8 @@ class SglangCodec:
         largest = max(request.prompt.max(), request.response.max(initial=0))
         if self.vocab_size and largest >= self.vocab_size:  # SGLang does not check, and dies
             raise Refused(f"has a vocabulary of {self.vocab_size} tokens, and the context holds the id {largest}")
-        params = {
-            "n": 1,
-            "max_new_tokens": request.max_tokens,
-            "min_new_tokens": 0,
-            **wire.sampling_fields(sampling),
-            "no_stop_trim": True,
-        }
+        params = wire.sampling_fields(sampling)
+        params |= {"n": 1, "max_new_tokens": request.max_tokens, "min_new_tokens": 0, "no_stop_trim": True}
         if self._seeds:
             params["sampling_seed"] = request.seed
         body = {"rid": request.id, "sampling_params": params, "stream": True, "return_logprob": True}

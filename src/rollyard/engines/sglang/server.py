@@ -119,8 +119,6 @@ class SglangServer(HttpEngine):
 
 
 class SglangHttpControl(SglangControl):
-    """Calls the admin routes of a server."""
-
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection.host)
         self._connection = connection

@@ -100,11 +100,9 @@ class VllmInProcessControl(VllmControl):
 
     async def traits(self) -> ReceiverTraits:
         config = self._llm.vllm_config
-        workers = config.parallel_config.world_size_across_dp
+        workers, dtype = config.parallel_config.world_size_across_dp, str(config.model_config.dtype)
         on_cpu = config.device_config.device_type == "cpu"
-        return ReceiverTraits(
-            protocol="vllm", dtype=str(config.model_config.dtype), workers=workers, copies_ties=on_cpu
-        )
+        return ReceiverTraits(protocol="vllm", dtype=dtype, workers=workers, copies_ties=on_cpu)
 
     async def _is_paused(self) -> bool:
         return bool(await self._llm.is_paused())

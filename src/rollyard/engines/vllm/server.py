@@ -204,12 +204,8 @@ class VllmServer(HttpEngine):
         elif request.images:
             raise Refused(f"takes no images: {_IMAGES_REMEDY}")
         else:
-            body |= {
-                "prompt": self._context_json(request),
-                "return_token_ids": True,
-                "add_special_tokens": False,
-                **params,
-            }
+            body |= params | {"prompt": self._context_json(request), "return_token_ids": True}
+            body["add_special_tokens"] = False
         return body
 
     async def send_abort(self, request_id: str) -> None:

@@ -53,9 +53,7 @@ class LLMRayActor:
         _apply_gpu_options(options)
         self._model, self._inflight, self._mask_tools = model, inflight_updates, mask_tool_use
         self._prompts, self._results, self._manager = prompt_queue, (results_queue, eval_results_queue), actor_manager
-        self._tokenizer = load_tokenizer(
-            options.get("tokenizer") or model, trust_remote_code=bool(options.get("trust_remote_code"))
-        )
+        self._tokenizer = load_tokenizer(options.get("tokenizer") or model, bool(options.get("trust_remote_code")))
         self._reward = reward_config.build() if reward_config else None
         self._datasets = [
             (rows, {index: at for at, index in enumerate(rows["index"] if rows is not None else ())})
@@ -63,10 +61,8 @@ class LLMRayActor:
         ]
         self._environments = None
         if pools:
-            parsers = require("open_instruct.environments.tools.parsers", "open-instruct's tools")
-            parser = parsers.create_tool_parser(
-                tool_parser_type, self._tokenizer, tool_definitions, tool_stop_sequences
-            )
+            create_parser = require("open_instruct.environments.tools.parsers", "A tool").create_tool_parser
+            parser = create_parser(tool_parser_type, self._tokenizer, tool_definitions, tool_stop_sequences)
             self._environments = Environments(pools, parser, self._tokenizer, per_turn_max_tokens, tool_call_timeout)
         own = {} if engines else {"backend": backend, "engine_options": options}
         self._yard = Yard(engines, model=model, scheduler=scheduler, **own)
@@ -103,10 +99,8 @@ class LLMRayActor:
             ranks, rank = {}, info["rank_offset"]
             for target in self._update_step("survey").targets:
                 ranks[target.replica], rank = rank, rank + target.traits.workers
-            rendezvous = Rendezvous(
-                "open-instruct", info["master_address"], info["master_port"], info["world_size"], "nccl"
-            )
-            self._update_step("join", rendezvous, ranks)
+            address, port, size = info["master_address"], info["master_port"], info["world_size"]
+            self._update_step("join", Rendezvous("open-instruct", address, port, size, backend="nccl"), ranks)
 
     def update_weights(self, update_info: Any, model_step: int | None = None) -> None:
         """Take open-instruct's description of a broadcast or of IPC handles, or a source of `Yard.update_weights`."""
@@ -148,9 +142,8 @@ class LLMRayActor:
         if info.get("ipc_handles"):
             handles = base64.b64encode(pickle.dumps(info["ipc_handles"])).decode()
         bucket, survey = Bucket(specs, None if handles else "open-instruct", handles), self._update_step("survey")
-        receivers = self._update_step(
-            "begin", survey.version + 1, "keep", [target.replica for target in survey.targets], not handles
-        )
+        replicas = [target.replica for target in survey.targets]
+        receivers = self._update_step("begin", survey.version + 1, "keep", replicas, not handles)
         try:
             self._update_step("deliver", dict.fromkeys(receivers, bucket))
         finally:
@@ -188,14 +181,9 @@ class LLMRayActor:
             given = request.ground_truth is not None and not request.is_eval
             truths, sources = [request.ground_truth if given else row["ground_truth"]] * count, [row["dataset"]] * count
             texts = self._tokenizer.batch_decode(result.responses, skip_special_tokens=True)
+            queries = [row["prompt"]] * count
             result.reward_scores, result.reward_metrics = await self._reward(
-                result.responses,
-                texts,
-                truths,
-                sources,
-                result.finish_reasons,
-                result.request_info,
-                [row["prompt"]] * count,
+                result.responses, texts, truths, sources, result.finish_reasons, result.request_info, queries
             )
         await asyncio.to_thread(self._results[request.is_eval].put, result)
 

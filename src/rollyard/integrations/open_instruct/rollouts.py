@@ -87,11 +87,8 @@ class Environments:
         except Exception as error:
             observation, reward = f"{name} failed with {describe(error)}", 0.0
             metadata = {"error": observation}
-        error_text, timed_out, seconds = (
-            metadata.get("error") or "",
-            bool(metadata.get("timeout")),
-            metadata.get("runtime", 0.0),
-        )
+        error_text, timed_out = metadata.get("error") or "", bool(metadata.get("timeout"))
+        seconds = metadata.get("runtime", 0.0)
         state.rewards.append(reward)
         state.tool_error, state.timeout = state.tool_error + error_text, state.timeout or timed_out
         state.tool_runtime += seconds

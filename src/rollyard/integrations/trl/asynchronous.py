@@ -12,7 +12,6 @@ from trl.trainer import async_grpo_trainer as trl
 
 from rollyard.errors import InputError
 from rollyard.fleet.broker import Broker, ContextTracker
-from rollyard.schedule import Ticket
 from rollyard.yard.blocking import Yard
 
 _tracker: contextvars.ContextVar[ContextTracker | None] = contextvars.ContextVar("rollyard_tracker", default=None)
@@ -31,7 +30,7 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
     scheduler: str = "rollyard"
 
     async def setup(self) -> None:
-        self._broker = broker = Broker(self.scheduler, {}, monitors_health=True)
+        self._broker = broker = Broker(self.scheduler, {}, mode="polling")
         if broker.llmd and broker.llmd.config.mode == "serving":
             raise InputError("this loop calls the replicas itself: use llmd-picker")
         self._addresses = {await broker.add(url): url for url in _urls(self.config)}
@@ -51,8 +50,7 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
     async def _post(self, path: str, payload: dict[str, Any], timeout: float, max_retries: int = 3) -> Any:
         """Try the request once. TRL repeats it after a fault, and it is then placed again."""
         ids, tracker = payload.get("token_ids") or payload["prompt"], (own := _tracker.get()) or ContextTracker()
-        made, budget = len(tracker.follow(ids)), self.config.max_completion_length or 1 << 15
-        ticket = Ticket(tracker.sample, tracker.group, tracker.prompt, made, budget, last=not (own and self.tools))
+        ticket = tracker.ticket(ids, self.config.max_completion_length or 1 << 15, last=not (own and self.tools))
         try:
             async with self._broker.place(ticket, lambda: np.array(ids, np.int32)) as place:
                 url, limit = self._addresses[place.replica] + path, aiohttp.ClientTimeout(total=timeout)
@@ -62,9 +60,8 @@ class RolloutLoop(trl.AsyncRolloutLoop):  # type: ignore[misc]
                         raise aiohttp.ClientResponseError(reply.request_info, reply.history, **said)
                     output = await reply.json()
                 place.tokens, place.succeeded = len(output["choices"][0]["token_ids"]), True
-                place.cached_tokens = ((output.get("usage") or {}).get("prompt_tokens_details") or {}).get(
-                    "cached_tokens"
-                )
+                details = (output.get("usage") or {}).get("prompt_tokens_details") or {}
+                place.cached_tokens = details.get("cached_tokens")
                 return output
         finally:
             if not own:
@@ -119,10 +116,8 @@ class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, update: dict[str, Any] | None = None, **named: Any) -> None:
         self.update = update or {}
-        theirs, trl.WeightTransferClient = (
-            trl.WeightTransferClient,
-            lambda **_: _WeightTransfer(self),
-        )  # it wants vLLM here
+        theirs = trl.WeightTransferClient  # which needs vLLM in this process
+        trl.WeightTransferClient = lambda **_: _WeightTransfer(self)
         try:
             super().__init__(*arguments, **named)
         finally:

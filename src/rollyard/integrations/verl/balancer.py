@@ -17,8 +17,9 @@ import numpy as np
 
 from rollyard.errors import RollyardError, describe
 from rollyard.fleet.broker import ContextTracker
+from rollyard.schedule import Ticket
 from rollyard.seeds import digest
-from rollyard.types import MAX_TOKEN_ID, Tokens
+from rollyard.types import MAX_TOKEN_ID, NO_TOKENS, Tokens
 
 _MEDIA = ("image_data", "video_data", "audio_data")
 
@@ -36,11 +37,8 @@ class PlacementRequest(NamedTuple):
     """Asks for a server. A sample has one request at a time, and `RequestEnded` follows each."""
 
     sample: int
-    group: int
-    prompt: Tokens | None  # None if it is that of the sample's last request
-    response_tokens: int
-    context: Tokens | None  # only for llm-d's picker
-    last: bool
+    ticket: Ticket  # its prompt is empty if it is that of the sample's last request
+    context: Tokens  # empty unless llm-d's picker needs it
 
 
 class RequestEnded(NamedTuple):
@@ -138,9 +136,8 @@ class BalancerProxy:
             if (grant := await self._waiting[key]).error:
                 raise RollyardError(grant.error)
             output = await self._servers[grant.server].generate.remote(**request)
-            outcome = RequestEnded(
-                sample, len(output.token_ids), output.extra_fields.get("num_cached_tokens"), succeeded=True
-            )
+            cached_tokens = output.extra_fields.get("num_cached_tokens")
+            outcome = RequestEnded(sample, len(output.token_ids), cached_tokens, succeeded=True)
             return output
         finally:
             del self._waiting[key]
@@ -154,15 +151,11 @@ class BalancerProxy:
         keyed, earlier = context.copy() if has_media else context, tracker.prompt
         if has_media:  # all images have the same ids, so only its own group shares this prompt
             keyed[0] = ~(digest(episode.group.encode()) & MAX_TOKEN_ID)
-        response = tracker.follow(keyed)
-        return PlacementRequest(
-            sample=tracker.sample,
-            group=tracker.group,
-            prompt=None if tracker.prompt is earlier else tracker.prompt,
-            response_tokens=len(response),
-            context=context if self._settings.scheduler.startswith("llmd-picker") else None,
-            last=episode.single,
-        )
+        ticket = tracker.ticket(keyed, self._settings.response_length, last=episode.single)
+        ticket.budget = max(ticket.budget - ticket.response_tokens, 1)
+        ticket.prompt = NO_TOKENS if ticket.prompt is earlier else ticket.prompt
+        needs_context = self._settings.scheduler.startswith("llmd-picker")
+        return PlacementRequest(tracker.sample, ticket, context if needs_context else NO_TOKENS)
 
     def _post(self, message: WorkerMessage) -> None:
         self._outbox.append(message)

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 from verl.utils.tracking import Tracking
 from verl.workers.rollout.replica import TokenOutput
@@ -35,9 +36,7 @@ class AgentLoopWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[mi
 class AgentLoopManager(AgentLoopManagerTQ):  # type: ignore[misc]
     def __init__(self, config: Any, llm_client: Any, *args: Any, **kwargs: Any) -> None:
         settings, llm_client = _read_settings(config), copy.copy(llm_client)
-        this_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), False
-        )
+        this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor: Any = ray.remote(SchedulerActor).options(
             num_cpus=0, max_concurrency=1_000_000, scheduling_strategy=this_node
         )
@@ -111,8 +110,7 @@ def _add_to_logs(scheduler: Any) -> None:
         except ray.exceptions.RayError as error:
             log.warning("rollyard's figures are missing from this step: %s", error)
             metrics = {}
-        return original_log(
-            self, data | {f"rollyard/{name}": value for name, value in metrics.items()}, *args, **kwargs
-        )
+        ours = {f"rollyard/{name}": value for name, value in metrics.items()}
+        return original_log(self, data | ours, *args, **kwargs)
 
     Tracking.log = log_with_metrics

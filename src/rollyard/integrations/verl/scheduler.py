@@ -10,7 +10,7 @@ import secrets
 import time
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollyard.engines.base import Info, Output, Request
@@ -20,7 +20,6 @@ from rollyard.fleet.broker import Broker
 from rollyard.fleet.health import HealthEvent
 from rollyard.fleet.replica import Replica
 from rollyard.integrations.verl.balancer import Grant, PlacementRequest, RequestEnded, VerlSettings, WorkerMessage
-from rollyard.schedule import Ticket
 from rollyard.types import NO_TOKENS, Sampling, Tokens, as_tokens
 
 SYNC_INTERVAL_S = 0.5
@@ -52,7 +51,7 @@ class SchedulerActor:
     async def start(self) -> None:
         settings = self._settings
         info = Info(kind=settings.kind, models=(settings.model,))
-        self._broker = Broker(settings.scheduler, {}, monitors_health=False, info=info)
+        self._broker = Broker(settings.scheduler, {}, mode="external", info=info)
         self._relay = GatewayRelay(self._broker, settings) if settings.relay_defaults is not None else None
         await self._sync()
         self._syncer = asyncio.create_task(self._keep_syncing())
@@ -68,7 +67,7 @@ class SchedulerActor:
                 sample = self._samples[message.sample] = _ScheduledSample(NO_TOKENS)
                 self._expected_samples = max(self._expected_samples - 1, 0)
             if isinstance(message, PlacementRequest):
-                sample.prompt = sample.prompt if message.prompt is None else message.prompt
+                sample.prompt = message.ticket.prompt if len(message.ticket.prompt) else sample.prompt
                 sample.outcome = None
                 sample.task = asyncio.create_task(self._hold_place(worker, sample, sample.requests, message))
                 sample.requests += 1
@@ -99,18 +98,10 @@ class SchedulerActor:
 
     async def _hold_place(self, worker: str, sample: _ScheduledSample, number: int, request: PlacementRequest) -> None:
         """Place a request on a server that verl's balancer confirms, and keep it there until this task is cancelled."""
-        context = NO_TOKENS if request.context is None else request.context
         try:
             while True:
-                ticket = Ticket(
-                    sample=request.sample,
-                    group=request.group,
-                    prompt=sample.prompt,
-                    response_tokens=request.response_tokens,
-                    budget=max(self._settings.response_length - request.response_tokens, 1),
-                    last=request.last,
-                )
-                async with self._broker.place(ticket, lambda: context) as placement:
+                ticket = replace(request.ticket, prompt=sample.prompt)
+                async with self._broker.place(ticket, lambda: request.context) as placement:
                     name = next(name for name, replica in self._replicas.items() if replica is placement.replica)
                     self._acquires.append((name, acquired := asyncio.get_running_loop().create_future()))
                     self._sync_due.set()
@@ -206,10 +197,9 @@ class GatewayRelay:
         if not (infos := {replica.engine: replica.info for replica in self._broker.serving if replica.info}):
             raise SetupError("no replica answers at its HTTP address, where llm-d's gateway would reach it")
         room = min(info.context_tokens or 2**31 for info in infos.values()) - len(ids)
+        fields["max_tokens"] = max(min(fields.get("max_tokens", budget), room), 1)
         try:
-            sampling = Sampling().replace(
-                **fields | {"max_tokens": max(min(fields.get("max_tokens", budget), room), 1)}
-            )
+            sampling = Sampling().replace(**fields)
         except InputError:  # a setting that only the engine's own interface has
             return None
         self._gateway.set_replicas(list(infos))
