@@ -21,7 +21,7 @@ import psutil
 import uvloop
 from aiohttp import web
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.yard.runtime import allow_sockets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

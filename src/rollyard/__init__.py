@@ -7,7 +7,7 @@ from rollyard.store import __version__ as __version__
 
 if TYPE_CHECKING:
     from rollyard import engines, rewards, schedule, tools
-    from rollyard.batch import Batch
+    from rollyard.batch.batch import Batch
     from rollyard.episode import Episode
     from rollyard.errors import InputError, OutOfTokens, RollyardError, SetupError
     from rollyard.prompts import Layout

@@ -5,7 +5,7 @@ import pytest
 
 from rollyard import Sampling
 from rollyard.engines import Output, Request
-from rollyard.engines.delegating import Gateway
+from rollyard.engines.delegating import ProxyEngine
 from rollyard.engines.registry import make_engines
 
 
@@ -15,7 +15,7 @@ async def test_an_abort_reaches_the_replica_that_has_the_request_after_the_repli
     idle, busy = fake(kind), fake(kind, step_s=0.05)
     engines = make_engines([idle.url, busy.url], None, None, {})
     await asyncio.gather(*(engine.start() for engine in engines))
-    gateway, out = Gateway(busy.url), Output()
+    gateway, out = ProxyEngine(busy.url), Output()
     gateway.set_replicas(engines[:1])
     request = Request("id", np.array([5], np.int32), Sampling(ignore_eos=True), max_tokens=900, sample_seed=0)
     generating = asyncio.create_task(gateway.generate(request, out))

@@ -204,7 +204,7 @@ def test_a_row_can_name_an_agent_of_the_same_file_or_a_registered_one(cli, fake,
 
 
 def test_a_turn_encodes_and_decodes_only_itself(act, monkeypatch):
-    from rollyard.chat import Chat
+    from rollyard.chat.chat import Chat
 
     sizes = []
     for name in ("encode", "decode"):

@@ -8,7 +8,7 @@ import pytest
 
 from fake import EOS, assert_whole, rows
 from rollyard import AsyncYard, Sampling, Yard
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.health import Timeouts
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)

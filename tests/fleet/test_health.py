@@ -11,7 +11,7 @@ from virtual_time import in_virtual_time
 from fake import assert_whole, rows
 from rollyard import AsyncYard, Sampling
 from rollyard.engines import Engine, Info
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.health import Health, HealthEvent, Timeouts, next_health, speed_events
 from rollyard.fleet.inflight import InflightRequest
 from rollyard.fleet.pool import FleetConfig

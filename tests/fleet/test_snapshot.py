@@ -13,7 +13,7 @@ from aiohttp import web
 from fake import logprob
 from rollyard import Sampling
 from rollyard.engines.control import Bucket, TensorSpec
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.health import Timeouts
 from rollyard.fleet.pool import FleetConfig
 from rollyard.schedule.routers import RoundRobin

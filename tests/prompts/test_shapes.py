@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from rollyard import InputError, Layout, Sampling
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.prompts import Preparer, read_rows
 
 MESSAGES = [{"role": "user", "content": "2+2?"}]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.report.page import render
 from rollyard.report.run import read_run
 from runs import request, sample, write

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from rollyard.api.base import ApiError, ChatApi, chat_request, sse_event, without_none
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.chat.messages import Content, join_contents
 from rollyard.episode.branch import ChatChoice
 from rollyard.errors import InputError

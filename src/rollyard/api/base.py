@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.episode.branch import ChatChoice, ChatRequest
 from rollyard.errors import InputError, RollyardError, log
 from rollyard.types import Message, Schema

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.episode import EpisodeContext
 from rollyard.errors import RollyardError
 from rollyard.types import TurnResult

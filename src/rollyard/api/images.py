@@ -6,7 +6,7 @@ from collections.abc import Collection
 import aiohttp
 from yarl import URL
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.chat.images import to_png
 from rollyard.chat.messages import as_parts
 from rollyard.errors import InputError

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rollyard.api.base import MAX_CHOICES, ApiError, ChatApi, chat_request, sse_event, without_none
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.chat.messages import Content, join_contents
 from rollyard.episode.branch import ChatChoice, ChatRequest
 from rollyard.errors import InputError

@@ -11,7 +11,7 @@ import msgspec
 
 from rollyard.bench.live import check_no_failures
 from rollyard.bench.present import table
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.cluster.ray_launcher import connect
 from rollyard.engines.http import Connection
 from rollyard.errors import InputError, SetupError, log

@@ -72,7 +72,7 @@ def _describe_installation() -> None:
 
 
 def _check_tokenizer(model: str) -> int:
-    from rollyard.chat import Chat
+    from rollyard.chat.chat import Chat
 
     try:
         if not Chat(model).has_template:

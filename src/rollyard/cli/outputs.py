@@ -11,7 +11,7 @@ from rollyard.cli import options
 from rollyard.errors import InputError, SetupError
 
 if TYPE_CHECKING:
-    from rollyard.chat import Chat
+    from rollyard.chat.chat import Chat
 
 
 def show(
@@ -43,7 +43,7 @@ def show(
 
 def load_chat(header: dict[str, Any], model: str | None) -> "Chat | None":
     """Load the tokenizer of `model`, or else that of the run. If the run's cannot be loaded, warn and return None."""
-    from rollyard.chat import Chat
+    from rollyard.chat.chat import Chat
 
     try:
         return Chat(name) if (name := model or header.get("settings", {}).get("model")) else None

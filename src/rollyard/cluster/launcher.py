@@ -1,14 +1,127 @@
-"""A launcher decides where each replica runs. This module has the interface, and the launcher for this machine."""
+"""Runs engine processes on a node, and decides where each replica runs. `ray_launcher.py` does the latter on Ray."""
 
 import contextlib
 import os
+import random
+import re
+import socket
 import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from rollyard.cluster.engine_process import EngineProcess
-from rollyard.cluster.launch import Launch
+from rollyard.cluster.launch import Command, Launch, NodeInfo
 from rollyard.errors import RollyardError, SetupError
+from rollyard.process.group import ProcessGroup
+
+# An engine binds its port only after loading, so these lie below the kernel's ephemeral ports and above Ray's.
+PORTS = range(20_000, 32_000)
+STOP_GRACE_S = 10.0
+TAIL_LINES, TAIL_BYTES = 25, 1 << 18
+_ERROR_LINE = re.compile(r"\w(Error|Exception): |\berror: ")
+_assigned_ports: set[int] = set()
+
+
+class EngineProcess:
+    """An engine process is one node's part of a replica, and can be restarted. On Ray, this class is an actor."""
+
+    def __init__(self, name: str, log_dir: str | None, env: dict[str, str], default_env: dict[str, str]) -> None:
+        self._name, self._log_dir = name, log_dir
+        self._env, self._default_env = env, default_env
+        self._port: int | None = None
+        self._process: ProcessGroup | None = None
+        self._log: Path | None = None
+        self._log_offset = 0  # where the output of the latest start begins
+        self._keep_log = bool(log_dir)
+
+    def pick_ports(self, host: str | None, port: int | None) -> NodeInfo:
+        """Choose the ports for a start, and reuse the last HTTP port if it is free. No `host` means this Ray node's."""
+        if host is None:
+            import ray
+
+            host = ray.util.get_node_ip_address()
+        if port and (error := _bind_error(host, port)):
+            raise SetupError(f"{self._name} cannot listen on {host}:{port}: {error}")
+        if not port:
+            port = self._port if self._port and not _bind_error(host, self._port) else _free_port(host)
+        self._port = port
+        dist_port, kv_port = _free_port(host), _free_port(host)
+        return NodeInfo(host=host, port=port, dist_port=dist_port, kv_port=kv_port, python=sys.executable)
+
+    def start(self, command: Command) -> None:
+        env = command.default_env | self._default_env | os.environ | self._env | {"PYTHONUNBUFFERED": "1"} | command.env
+        set_env = {name: value for name, value in env.items() if value is not None}
+        try:
+            self._log = self._log or self._new_log_path()
+            with open(self._log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+                self._log_offset = log.tell()
+                self._process = ProcessGroup(command.argv, env=set_env, stdout=log, stderr=log)
+        except OSError as error:
+            raise SetupError(f"{self._name} cannot be started: {error}") from error
+
+    def exit_reason(self) -> str | None:
+        return self._process.ended() if self._process else None
+
+    def last_log_line(self) -> str:
+        return "".join(self._log_lines()[-1:])
+
+    def log_excerpt(self) -> str:
+        """Return the log's first errors, which often stand far above the last traceback, and its end. Keep the file."""
+        self._keep_log = True
+        lines = self._log_lines()
+        if earlier := lines[:-TAIL_LINES]:
+            errors = list(dict.fromkeys(filter(_ERROR_LINE.search, earlier)))
+            lines = [*errors[:5], "...", *lines[-TAIL_LINES:]]
+        return "\n".join([f"From {self._log}:", *(f"  | {line[:400]}" for line in lines)])
+
+    def stop(self, grace_s: float = 0.0) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.stop(grace_s)
+
+    def close(self) -> None:
+        self.stop(STOP_GRACE_S)
+        if self._log and not self._keep_log:
+            self._log.unlink(missing_ok=True)
+
+    def _new_log_path(self) -> Path:
+        stem = self._name.replace(" ", "-")
+        if self._log_dir:
+            (folder := Path(self._log_dir).expanduser()).mkdir(parents=True, exist_ok=True)
+            return folder / f"{stem}.log"
+        with tempfile.NamedTemporaryFile(prefix=f"rollyard-{stem}-", suffix=".log", delete=False) as file:
+            return Path(file.name)
+
+    def _log_lines(self) -> list[str]:
+        try:
+            with open(self._log or "", "rb") as log:
+                log.seek(max(self._log_offset, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+                text = log.read().decode(errors="replace")
+        except OSError:
+            return []
+        text = re.sub(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1f]", "", text)  # colours and control characters
+        return [line.rstrip() for line in text.splitlines() if line.strip()]
+
+
+def _bind_error(host: str, port: int) -> str | None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+    return None
+
+
+def _free_port(host: str) -> int:
+    if len(_assigned_ports) > len(PORTS) // 2:
+        _assigned_ports.clear()
+    error = None
+    for port in random.SystemRandom().sample(PORTS, 200):  # a trainer may have seeded the default generator
+        if port not in _assigned_ports and not (error := _bind_error(host, port)):
+            _assigned_ports.add(port)
+            return port
+    raise SetupError(f"no port can be opened on {host}: {error}")
 
 
 class PlacementLost(RollyardError):

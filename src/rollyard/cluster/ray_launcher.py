@@ -10,9 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, cast
 
-from rollyard.cluster.engine_process import EngineProcess
 from rollyard.cluster.launch import Launch
-from rollyard.cluster.launcher import PlacementLost, ReplicaPlacement
+from rollyard.cluster.launcher import EngineProcess, PlacementLost, ReplicaPlacement
 from rollyard.errors import RollyardError, SetupError, describe, require
 
 _lock = threading.Lock()

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from yarl import URL
 
-from rollyard.cluster.engine_process import EngineProcess
 from rollyard.cluster.launch import Launch, build_command
-from rollyard.cluster.launcher import Launcher, LocalLauncher, PlacementLost, ReplicaPlacement
+from rollyard.cluster.launcher import EngineProcess, Launcher, LocalLauncher, PlacementLost, ReplicaPlacement
 from rollyard.cluster.ray_launcher import RayLauncher
 from rollyard.errors import InputError, RollyardError, SetupError, describe, log
 from rollyard.types import Role

@@ -47,7 +47,7 @@ class DetectedServer(HttpEngine):
         return await self.adapter.load()
 
 
-class Gateway(HttpEngine):
+class ProxyEngine(HttpEngine):
     """Sends requests to the proxy in its replicas' protocol, and aborts to all of the replicas directly."""
 
     _replicas: list[HttpEngine]

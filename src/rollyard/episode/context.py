@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from rollyard.chat import Chat
 from rollyard.chat.calls import Format, Parser
+from rollyard.chat.chat import Chat
 from rollyard.errors import check_choice, check_positive
-from rollyard.fleet import Fleet
 from rollyard.fleet.client import FleetClient
+from rollyard.fleet.fleet import Fleet
 from rollyard.tools.toolbox import Toolbox
 from rollyard.types import Prompt, Schema
 
@@ -41,7 +41,7 @@ class EpisodeContext:
     chat: Chat | None
     toolbox: Toolbox
     options: EpisodeOptions
-    start_server: Callable[["EpisodeContext"], Any]  # `api.harness.HarnessServer`, which is in a higher layer
+    start_server: Callable[["EpisodeContext"], Any]  # `api.server.HarnessServer`, which is in a higher layer
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _server: Any = None
     _parsers: dict[tuple[str, ...], Parser] = field(default_factory=dict)

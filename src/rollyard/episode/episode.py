@@ -18,7 +18,7 @@ from rollyard.episode.transcript import Transcript
 from rollyard.episode.turns import EpisodeSpec, TurnRunner, parse_tool_calls
 from rollyard.errors import InputError, OutOfTokens, RollyardError, ServiceError, describe
 from rollyard.prompts.layout import plain
-from rollyard.rewards.values import Score, read_score
+from rollyard.rewards.calls import Score, read_score
 from rollyard.seeds import mix, sample_ids
 from rollyard.tools.base import Tool
 from rollyard.types import Finish, Message, Sample, Sampling, ToolCall, ToolUse, Turn, TurnResult, as_tokens

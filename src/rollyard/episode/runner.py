@@ -1,13 +1,102 @@
-"""Running the episodes of one `generate` call or stream in this process."""
+"""Chooses each row's agent and tools, and runs the episodes of one `generate` call or stream in this process."""
 
 import asyncio
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
 
-from rollyard.episode.agents import AgentRegistry
-from rollyard.episode.context import EpisodeContext
-from rollyard.episode.episode import Episode, Halted
+from rollyard.episode.context import EpisodeContext, EpisodeOptions
+from rollyard.episode.episode import Agent, Episode, Halted
 from rollyard.episode.turns import EpisodeSpec, SavedTurns
-from rollyard.errors import describe
+from rollyard.errors import InputError, describe
+from rollyard.process.usercode import load_function
+from rollyard.prompts.layout import Unusable
+from rollyard.prompts.shapes import unquoted
 from rollyard.rewards.signatures import Candidate
+from rollyard.tools.toolbox import Toolbox
+from rollyard.types import Prompt
+
+Agents = Agent | str | Mapping[str, Agent | str]
+DEFAULT, SINGLE, LOOP = "default", "single_turn_agent", "tool_agent"  # the last two are verl's
+
+
+async def tool_loop(episode: Episode) -> None:
+    """Alternate turns and tool calls. The calls of a truncated turn are not run, because the last may be incomplete."""
+    while (turn := await episode.generate()).tool_calls and turn.finish_reason == "stop":
+        await episode.call_tools(turn.tool_calls)
+
+
+class AgentRegistry:
+    def __init__(self, agents: Agents | None) -> None:
+        given = agents if isinstance(agents, Mapping) else {} if agents is None else {DEFAULT: agents}
+        self.given: Mapping[str, Agent | str] = given
+        self._agents: dict[str, Agent] = {name: _load_agent(spec) for name, spec in given.items()}
+        if default := self._agents.get(DEFAULT):
+            # A row can name it, or another agent of the same file. It can never name a file.
+            module = sys.modules[default.__module__] if isinstance(given[DEFAULT], str) else None
+            for name, value in vars(module).items() if module else [(getattr(default, "__name__", DEFAULT), default)]:
+                if value is default or (_is_agent(value) and value.__module__ == default.__module__ and name[0] != "_"):
+                    self._agents.setdefault(name, value)
+            self._agents.setdefault(LOOP, default)
+
+    def agent(self, prompt: Prompt) -> Agent | None:
+        """Return the row's agent, or None for a single turn."""
+        name = self._name(prompt)
+        return self._agents.get(name) or (tool_loop if prompt.offered else None)
+
+    def has_user_agent(self, prompt: Prompt) -> bool:
+        return self._name(prompt) in self._agents
+
+    def assign_tools(self, prompt: Prompt, toolbox: Toolbox | None, options: EpisodeOptions) -> None:
+        """Set the row's tools, or refuse it. Without a toolbox, only its agent's name is checked."""
+        name, known = self._name(prompt), dict.fromkeys([*self._agents, SINGLE, LOOP, DEFAULT])
+        if name not in known:
+            raise Unusable(
+                f"its agent_name {name!r} is none of {', '.join(known)}: pass --agent {name}=FILE.py:FUNCTION"
+            )
+        if not (toolbox and toolbox.schemas) or (name == SINGLE and name not in self._agents):
+            return
+        chosen = _chosen_tools(prompt)
+        if unknown := [tool for tool in chosen or () if tool not in toolbox.schemas]:
+            raise Unusable(f"it asks for the tool {unknown[0]!r}, and the tools are {', '.join(toolbox.schemas)}")
+        prompt.offered = tuple(toolbox.schemas if chosen is None else dict.fromkeys(chosen))
+        if options.tool_format == "tags":  # the prompt itself explains those
+            if untagged := set(prompt.offered) - {tag.tool for tag in toolbox.tags(prompt.offered).values()}:
+                raise Unusable(
+                    f"the tool {min(untagged)} cannot be called in tags: it needs one argument and its own tag"
+                )
+            prompt.tools = None
+        else:
+            prompt.tools = prompt.tools or [toolbox.schemas[tool] for tool in prompt.offered] or None
+
+    @staticmethod
+    def _name(prompt: Prompt) -> str:
+        name = prompt.metadata.get("agent_name")
+        return str(name).strip() or DEFAULT if name and name == name else DEFAULT  # pandas has NaN for none
+
+
+def _chosen_tools(prompt: Prompt) -> list[Any] | None:
+    """Read verl's `tool_selection`, the row's own schemas or open-instruct's names. None means all tools."""
+    extra = prompt.metadata.get("extra_info")
+    if isinstance(extra, dict) and (selection := extra.get("tool_selection")):
+        return [str(name) for name in selection] if isinstance(selection, list) else [str(selection)]
+    if prompt.tools:
+        return [str(function.get("name")) for s in prompt.tools if isinstance(function := s.get("function", s), dict)]
+    names = unquoted(prompt.metadata.get("tools"))
+    return list(map(str, names)) if isinstance(names, list) else None
+
+
+def _is_agent(value: Any) -> bool:
+    return inspect.iscoroutinefunction(value) and len(inspect.signature(value).parameters) == 1
+
+
+def _load_agent(spec: Agent | str) -> Agent:
+    agent = load_function(spec) if isinstance(spec, str) else spec
+    plain_def = inspect.isfunction(agent) and agent.__name__ != "<lambda>" and not hasattr(agent, "__wrapped__")
+    if not callable(agent) or (plain_def and not inspect.iscoroutinefunction(agent)):
+        raise InputError(f"the agent {spec} must be an async function of one argument, the episode")
+    return agent
 
 
 class EpisodeRunner:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollyard.chat import Chat
-from rollyard.chat.chat import Encoded
+from rollyard.chat.chat import Chat, Encoded
 from rollyard.episode.transcript import Transcript
 from rollyard.episode.turns import TurnRunner
 from rollyard.errors import InputError

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.chat.messages import without_images
 from rollyard.seeds import digest, mix
 from rollyard.tools.base import ToolResult

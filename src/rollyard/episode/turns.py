@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rollyard.chat import Chat
 from rollyard.chat.calls import Parser
+from rollyard.chat.chat import Chat
 from rollyard.episode.context import EpisodeContext
 from rollyard.episode.transcript import Transcript, turn_key
 from rollyard.errors import RollyardError

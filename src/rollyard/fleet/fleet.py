@@ -11,7 +11,6 @@ from typing import Any
 
 from rollyard.engines.base import Engine, Output, Request
 from rollyard.errors import Failed, Refused, RollyardError, Stopped, Unavailable
-from rollyard.fleet.active import ActiveSamples
 from rollyard.fleet.dispatcher import Dispatcher
 from rollyard.fleet.inflight import InflightRequest
 from rollyard.fleet.llmd_router import LlmdRouter
@@ -24,6 +23,7 @@ from rollyard.fleet.replica import FleetStats, Replica
 from rollyard.fleet.snapshot import FleetSnapshot, ReplicaSnapshot
 from rollyard.fleet.timeline import Timeline
 from rollyard.fleet.updates import Updates
+from rollyard.fleet.versions import ActiveSamples
 from rollyard.schedule import Policy
 from rollyard.schedule.planner import Planner
 from rollyard.types import Sampling, TurnRequest, TurnResult

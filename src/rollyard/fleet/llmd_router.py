@@ -3,7 +3,7 @@
 import time
 
 from rollyard.engines.base import Info
-from rollyard.engines.delegating import Gateway
+from rollyard.engines.delegating import ProxyEngine
 from rollyard.errors import SetupError
 from rollyard.fleet.health import Health
 from rollyard.fleet.monitor import HealthMonitor
@@ -29,9 +29,9 @@ class LlmdRouter:
             raise SetupError(f"llm-d can only choose among servers, and {unfit[0]} is none: pass their URLs")
         self._pool, self._monitor = pool, monitor
         self.session = LlmdSession(config, lambda: endpoints_of(pool))
-        self._gateway: Gateway | None = None
+        self._gateway: ProxyEngine | None = None
         if config.mode == "serving":
-            self._gateway = Gateway(config.address, pool.config.options.get("api_key"))
+            self._gateway = ProxyEngine(config.address, pool.config.options.get("api_key"))
             self._update_gateway()
             monitor.watch(pool.add_gateway(self._gateway))
 

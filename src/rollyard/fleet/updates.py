@@ -14,13 +14,12 @@ from dataclasses import dataclass, field
 from rollyard.engines import probes
 from rollyard.engines.control import Bucket, Receiver, ReceiverTraits, Rendezvous
 from rollyard.errors import InputError, Refused, RollyardError, SetupError, log
-from rollyard.fleet.active import ActiveSamples
 from rollyard.fleet.health import HealthEvent
 from rollyard.fleet.inflight import InflightRequest
 from rollyard.fleet.monitor import HealthMonitor
 from rollyard.fleet.pool import Pool
 from rollyard.fleet.replica import Replica
-from rollyard.fleet.versions import WeightSet
+from rollyard.fleet.versions import ActiveSamples, WeightSet
 from rollyard.schedule import Policy
 from rollyard.weights.update import UpdateMode, UpdateOutcome, UpdatePlan, UpdateTarget
 

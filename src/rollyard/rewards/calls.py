@@ -1,22 +1,58 @@
-"""Calling a reward function in this process: the user's own function, or a copy that another process has sent."""
+"""Calls a reward in this process, as the user's own function or as a copy from another, and reads what it returns."""
 
 import asyncio
 import functools
 import inspect
+import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from rollyard.errors import describe
+from rollyard.errors import RollyardError, describe
 from rollyard.process.copying import NotCopyable, exact_copy, imported_own_modules
 from rollyard.process.tasks import in_thread
 from rollyard.process.usercode import load_function
-from rollyard.rewards.values import CallNotCopyable, RewardRaised, RewardTimeout
 
+Score = tuple[float | None, dict[str, Any] | None]
 MAX_THREADS = 16
 MAX_ASYNC_CALLS = 256
+
+
+class RewardError(RollyardError):
+    """A sample could not be scored."""
+
+
+class RewardRaised(RewardError):
+    """The reward function raised an exception, so another call may succeed."""
+
+
+class RewardTimeout(RewardError):
+    """The reward function ran past its time limit."""
+
+
+class CallNotCopyable(RewardError):
+    """This one call cannot be made in another process, for example because its arguments cannot be pickled."""
+
+
+def read_score(result: Any) -> Score:
+    """Read a number, None for "does not apply", or a dict with `score` or `reward` and other keys to keep."""
+    info = None
+    if isinstance(result, Mapping):
+        key = next((key for key in ("score", "reward") if key in result), None)
+        if key is None:
+            raise RewardError(f"the reward is a dict without 'score' or 'reward'; its keys are {list(result)}")
+        result, info = result[key], {name: value for name, value in result.items() if name != key} or None
+    if result is None:
+        return None, info
+    try:
+        number = math.nan if isinstance(result, str | bytes) else float(result)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise RewardError(f"the reward is {str(result)[:80]!r}, which is not a finite number")
+    return number, info
 
 
 class RewardOptions(NamedTuple):

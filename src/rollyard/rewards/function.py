@@ -17,9 +17,16 @@ from rollyard import rewards
 from rollyard.errors import InputError, describe, log, require
 from rollyard.process.copying import NotCopyable, exact_copy, requested_copy
 from rollyard.process.usercode import load_function
-from rollyard.rewards.calls import CopyResult, RewardCopy, RewardOptions, ThreadCaller
+from rollyard.rewards.calls import (
+    CallNotCopyable,
+    CopyResult,
+    RewardCopy,
+    RewardError,
+    RewardOptions,
+    RewardRaised,
+    ThreadCaller,
+)
 from rollyard.rewards.signatures import Signature
-from rollyard.rewards.values import CallNotCopyable, RewardError, RewardRaised
 
 Reward = str | Callable[..., Any]
 Execute = Callable[[RewardCopy | None, bytes], Awaitable[CopyResult]]  # as `RewardExecutor.call`

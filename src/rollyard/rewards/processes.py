@@ -13,9 +13,18 @@ from rollyard.process.child import ChildProcess, ChildService
 from rollyard.process.copying import NotCopyable
 from rollyard.process.rpc import ConnectionLost
 from rollyard.process.tasks import outside_loop
-from rollyard.rewards.calls import MAX_ASYNC_CALLS, CopyResult, LoadedCopy, RewardCopy, RewardOptions, ThreadCaller
+from rollyard.rewards.calls import (
+    MAX_ASYNC_CALLS,
+    CopyResult,
+    LoadedCopy,
+    RewardCopy,
+    RewardError,
+    RewardOptions,
+    RewardRaised,
+    RewardTimeout,
+    ThreadCaller,
+)
 from rollyard.rewards.programs import CodeChecker
-from rollyard.rewards.values import RewardError, RewardRaised, RewardTimeout
 
 MAX_PROCESSES = min(32, max(8, os.cpu_count() or 1))
 LOAD_S = 300.0  # for importing what the reward needs, which does not count against its time limit

@@ -7,11 +7,10 @@ from typing import Any
 from rollyard import rewards
 from rollyard.errors import InputError, describe, log
 from rollyard.prompts.layout import Unusable
-from rollyard.rewards.calls import RewardOptions
+from rollyard.rewards.calls import RewardError, RewardOptions, RewardRaised, RewardTimeout, read_score
 from rollyard.rewards.function import Execute, Reward, RewardFunction
 from rollyard.rewards.processes import RewardExecutor
 from rollyard.rewards.signatures import Candidate
-from rollyard.rewards.values import RewardError, RewardRaised, RewardTimeout, read_score
 from rollyard.types import Prompt, Sample
 
 # A row's `data_source`, in lower case, and the reward that it selects. The first match counts.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rollyard.errors import InputError
 from rollyard.prompts.layout import plain
-from rollyard.rewards.values import RewardError
+from rollyard.rewards.calls import RewardError
 from rollyard.types import Message, Prompt, Sample
 
 _OURS = ("text", "answer", "messages", "metadata", "tool_calls")

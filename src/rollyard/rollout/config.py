@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from rollyard.chat import Chat
 from rollyard.chat.calls import Format
+from rollyard.chat.chat import Chat
 from rollyard.episode import EpisodeOptions
-from rollyard.episode.agents import AgentRegistry, Agents
 from rollyard.episode.context import Thinking
-from rollyard.episode.runner import EpisodeRunner
+from rollyard.episode.runner import AgentRegistry, Agents, EpisodeRunner
 from rollyard.errors import InputError
 from rollyard.metrics.prometheus import Counters
 from rollyard.prompts import Layout, Preparer

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Self
 
-from rollyard.batch import Batch
+from rollyard.batch.batch import Batch
 from rollyard.errors import RollyardError
 from rollyard.rollout.stream_driver import StreamDriver
 from rollyard.types import Closing, Group

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from rollyard.batch import Batch
+from rollyard.batch.batch import Batch
 from rollyard.episode.transcript import context_digest
 from rollyard.episode.turns import SavedTurns
 from rollyard.errors import InputError, RollyardError, describe, log
@@ -52,7 +52,7 @@ class StreamConfig:
 
 
 class PoolWeights(Protocol):
-    """What a stream needs of `yard.weight_sync.WeightSync`."""
+    """What a stream needs of a yard's `WeightSync`."""
 
     version: int
 

@@ -19,7 +19,7 @@ from rollyard.api.server import ApiServer, EpisodeNames, FinishRequest, RequestL
 from rollyard.episode import EpisodeContext
 from rollyard.episode.conversation import Conversation
 from rollyard.errors import InputError, Stopped
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.membership import DRAIN_S
 from rollyard.metrics.progress import Progress
 from rollyard.metrics.prometheus import page

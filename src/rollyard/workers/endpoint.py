@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from rollyard.episode.turns import SavedTurns
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.process.limits import RateLimiter
 from rollyard.process.rpc import Channel, RpcAddress
 from rollyard.types import Tokens, TurnRequest, TurnResult

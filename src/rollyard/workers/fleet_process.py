@@ -13,8 +13,8 @@ from typing import Any, cast
 import uvloop
 
 from rollyard.errors import RollyardError, log
-from rollyard.fleet import Fleet
 from rollyard.fleet.client import FleetClient
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.membership import Membership
 from rollyard.fleet.snapshot import FleetSnapshot
 from rollyard.fleet.updates import Updates
@@ -60,12 +60,7 @@ class FleetService(ChildService):
     disconnected = close
 
 
-class _SnapshotStore(ParentService):
-    def store(self, snapshot: FleetSnapshot) -> None:
-        self.snapshot = snapshot
-
-
-class RemoteFleet(FleetClient):
+class RemoteFleet(FleetClient, ParentService):
     """All that a yard uses of a `Fleet`, for one that runs in a child process."""
 
     def __init__(self, fleet: Fleet) -> None:
@@ -77,18 +72,20 @@ class RemoteFleet(FleetClient):
         remote = cast(Fleet, RemoteObject(self.call, "fleet"))
         self.stats, self.history = remote.stats, remote.history
         self._policy = requested_copy(fleet.policy, "the scheduler")
-        self._store = _SnapshotStore()
-        self._store.store(fleet.snapshot())
+        self._snapshot = fleet.snapshot()
         self._restart: asyncio.Task[None] | None = None
         self._restarts = 0
         self._changing = self._closed = False
         self._receiving: Channel | None = None  # the channel on which the last tensor update began
 
+    def store(self, snapshot: FleetSnapshot) -> None:
+        self._snapshot = snapshot
+
     async def start(self) -> None:
         self._child = ChildProcess(FleetService, NAME)
         try:
-            channel = await self._child.start(self._store)
-            await channel.call("start", self._store.snapshot, self._policy, self._changing)
+            channel = await self._child.start(self)
+            await channel.call("start", self._snapshot, self._policy, self._changing)
         except BaseException:
             await self._child.stop()
             raise

@@ -15,10 +15,9 @@ from rollyard.episode.runner import EpisodeRunner
 from rollyard.episode.turns import EpisodeSpec, SavedTurns
 from rollyard.errors import InputError, RollyardError, describe
 from rollyard.process.rpc import ConnectionLost
-from rollyard.rewards.calls import CopyResult, RewardCopy
+from rollyard.rewards.calls import CopyResult, RewardCopy, RewardError
 from rollyard.rewards.processes import RewardExecutor
 from rollyard.rewards.signatures import Candidate
-from rollyard.rewards.values import RewardError
 from rollyard.seeds import sample_ids
 from rollyard.types import Prompt
 from rollyard.workers.handle import WorkerHandle

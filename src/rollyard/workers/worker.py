@@ -16,11 +16,10 @@ from typing import Any
 import cloudpickle
 import uvloop
 
-from rollyard.api.harness import HarnessServer
-from rollyard.chat import Chat
+from rollyard.api.server import HarnessServer
+from rollyard.chat.chat import Chat
 from rollyard.episode import EpisodeContext, EpisodeOptions, Halted
-from rollyard.episode.agents import AgentRegistry
-from rollyard.episode.runner import EpisodeRunner
+from rollyard.episode.runner import AgentRegistry, EpisodeRunner
 from rollyard.episode.turns import EpisodeSpec
 from rollyard.errors import log
 from rollyard.fleet.client import FleetClient

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from rollyard.batch.batch import Batch, save
 from rollyard.engines.base import Engine
-from rollyard.errors import InputError
-from rollyard.fleet import Fleet
+from rollyard.errors import InputError, RollyardError, log
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.membership import DRAIN_S
 from rollyard.prompts import read_rows
 from rollyard.prompts.feed import Feed
@@ -22,12 +22,14 @@ from rollyard.rollout.job import Job, Sink
 from rollyard.rollout.stream import AsyncStream
 from rollyard.rollout.stream_driver import StreamConfig, StreamDriver
 from rollyard.types import Group, Prompt, Sample
-from rollyard.weights.update import Update, UpdateOptions
+from rollyard.weights.sender import WeightSender
+from rollyard.weights.update import Update, UpdateOptions, UpdateOutcome
 from rollyard.yard.config import YardConfig, takes_options
 from rollyard.yard.runtime import Runtime
-from rollyard.yard.weight_sync import WeightSync
 
 RunReader = Callable[[Callable[[], None]], None]  # runs the function that reads the prompts, in some other thread
+ASLEEP = "the pool is asleep: call wake()"
+DISCARDED = "the pool discarded its weights: call update_weights()"
 
 
 class AsyncYard:
@@ -170,3 +172,48 @@ def _blocking_iterator(rows: AsyncIterable[Any], runtime: Runtime) -> Iterator[A
 
     while (row := runtime.submit(next_row()).result()) is not end:
         yield row
+
+
+class WeightSync:
+    """Sends weights to the fleet, and knows which version the pool serves, if it serves at all."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._sender = WeightSender(runtime.config.model_name, runtime.config.trust_remote_code)
+        self._not_serving: str | None = None
+        self.version = 0
+
+    def check_serving(self) -> None:
+        if self._not_serving:
+            raise RollyardError(self._not_serving)
+
+    def send(self, source: Any, options: UpdateOptions) -> Update:
+        """Run a whole update. This blocks, so call it in any thread but the loop's."""
+        return self._sender.send(source, options, lambda *step: self._runtime.submit(self.step(*step)))
+
+    async def step(self, name: str, *arguments: Any) -> Any:
+        """Call one method of the fleet's `Updates`."""
+        async with self._runtime.use_fleet() as fleet:
+            result = await getattr(fleet.updates, name)(*arguments)
+        if isinstance(result, UpdateOutcome):
+            self.version = result.version
+            if self._not_serving == DISCARDED:
+                self._not_serving = None
+        return result
+
+    async def sleep(self, discard: bool) -> None:
+        await self.step("sleep", discard)
+        self._not_serving = ASLEEP
+
+    async def wake(self) -> None:
+        self._not_serving = None if await self.step("wake") else DISCARDED
+
+    async def adopt(self, version: int) -> None:
+        """Go on from a checkpoint's version, if the engines still hold it."""
+        self.version = await self.step("adopt", version)
+        if self.version < version:
+            advice = f"first call update_weights(..., version={version})"
+            log.warning("the state was saved at version %d, and the pool is at %d: %s", version, self.version, advice)
+
+    def close(self) -> None:
+        self._sender.close()

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import uvloop
 
-from rollyard.batch import Batch
+from rollyard.batch.batch import Batch
 from rollyard.engines.base import Engine
 from rollyard.process.tasks import run_until_complete
 from rollyard.rollout.config import GenerateOptions, RolloutConfig

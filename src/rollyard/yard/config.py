@@ -17,7 +17,8 @@ from rollyard.cluster.launch import CLIENT_OPTIONS, Launch
 from rollyard.engines.base import Engine
 from rollyard.engines.registry import make_engines
 from rollyard.errors import InputError, SetupError, check_positive
-from rollyard.fleet import Fleet, discovery
+from rollyard.fleet import discovery
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.health import Timeouts
 from rollyard.fleet.pool import FleetConfig
 from rollyard.metrics.prometheus import address_of

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollyard.episode.turns import SavedTurns
 from rollyard.errors import InputError, RollyardError, Stopped
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.metrics.progress import Progress
 from rollyard.metrics.summary import Summary
 from rollyard.prompts import read_rows

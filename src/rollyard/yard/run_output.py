@@ -13,9 +13,9 @@ from typing import Any, Literal
 import msgspec
 
 from rollyard.engines.probes import model_keys
-from rollyard.episode.agents import DEFAULT
+from rollyard.episode.runner import DEFAULT
 from rollyard.errors import InputError
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.metrics.summary import Summary
 from rollyard.process.usercode import source_file
 from rollyard.prompts.sources import fingerprint

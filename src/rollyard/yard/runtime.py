@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from rollyard.api.harness import HarnessServer
-from rollyard.chat import Chat
+from rollyard.api.server import HarnessServer
+from rollyard.chat.chat import Chat
 from rollyard.chat.tokenizer import NoTokenizer
 from rollyard.engines.probes import model_keys
 from rollyard.episode import EpisodeContext
 from rollyard.episode.runner import EpisodeRunner
 from rollyard.errors import RollyardError, log
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.fleet.replica import FleetStats
 from rollyard.metrics.prometheus import Counters, export
 from rollyard.process.copying import exact_copy, requested_copy

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from rollyard.batch import Batch
-from rollyard.chat import Chat
+from rollyard.batch.batch import Batch
+from rollyard.chat.chat import Chat
 from rollyard.chat.tokenizer import NoTokenizer
 from rollyard.engines.base import Engine
 from rollyard.errors import InputError, RollyardError, describe, require

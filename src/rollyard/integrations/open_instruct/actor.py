@@ -13,7 +13,7 @@ from typing import Any
 from rollyard.chat.tokenizer import load_tokenizer
 from rollyard.engines.control import Bucket, Rendezvous, TensorSpec
 from rollyard.errors import RollyardError, require
-from rollyard.fleet import Fleet
+from rollyard.fleet.fleet import Fleet
 from rollyard.integrations.open_instruct.rollouts import Environments, generate_group
 from rollyard.yard.blocking import Yard
 

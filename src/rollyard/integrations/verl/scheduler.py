@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollyard.engines.base import Info, Output, Request
-from rollyard.engines.delegating import Gateway
+from rollyard.engines.delegating import ProxyEngine
 from rollyard.errors import InputError, Refused, RollyardError, SetupError, describe
 from rollyard.fleet.broker import Broker
 from rollyard.fleet.health import HealthEvent
@@ -187,7 +187,7 @@ class GatewayRelay:
     def __init__(self, broker: Broker, settings: VerlSettings) -> None:
         assert broker.llmd
         self._broker, self._session, self._settings = broker, broker.llmd, settings
-        self._gateway = Gateway(broker.llmd.config.address, None)
+        self._gateway = ProxyEngine(broker.llmd.config.address, None)
 
     async def generate(self, ids: list[int], params: dict[str, Any]) -> dict[str, Any] | None:
         """Return the fields of verl's `TokenOutput`, or None if the request is to go straight to a replica."""

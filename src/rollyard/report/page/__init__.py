@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollyard.chat import Chat
+from rollyard.chat.chat import Chat
 from rollyard.report.overview import overview
 from rollyard.report.run import RunData
 from rollyard.store.records import Record
