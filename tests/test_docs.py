@@ -43,8 +43,6 @@ NEEDS = {
     "make lint": "a run of its own",
     "make test": "a run of its own",
 }
-# These pages do not begin with an example yet.
-WITHOUT_EXAMPLE = {"architecture.md", "scheduler.md"}
 ROWS = [{"question": f"What is {row} + 1?", "answer": str(row + 1)} for row in range(17)]
 
 
@@ -107,8 +105,6 @@ def localize(tmp_path, monkeypatch, model, trainable):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_begins_with_an_example_that_these_tests_run(page):
-    if page.name in WITHOUT_EXAMPLE:
-        pytest.xfail("the page has no example yet")
     introduction = page.read_text().partition("\n## ")[0]
     assert examples(introduction), "there is no sh or python block before the first section"
     language, code = examples(introduction)[0]
@@ -222,3 +218,9 @@ def test_every_link_leads_somewhere(page):
 def test_every_file_that_a_page_names_exists(page):
     paths = re.findall(r"`((?:src|tests|examples|benchmarks|deploy)/[\w./-]*)", page.read_text())
     assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    paths = re.findall(r"`(\w+(?:/[\w/.]*|\.py))`", (ROOT / "docs" / "architecture.md").read_text())
+    source = ROOT / "src" / "rollyard"
+    assert len(paths) > 50 and [path for path in paths if not ((source / path).exists() or (ROOT / path).exists())] == []
