@@ -10,7 +10,7 @@ from aiohttp import web
 import families
 import tiny
 from fake import Fake
-from scripted import Actor
+from scripted import ScriptedModel
 from splitting import Exchange
 from trainable import Trainable
 
@@ -22,8 +22,8 @@ def fake():
     """Makes replicas, and ends them after the test."""
     made = []
 
-    def make(*dialect, **settings):
-        made.append(Fake(*dialect, **settings))
+    def make(*backend, **settings):
+        made.append(Fake(*backend, **settings))
         return made[-1]
 
     yield make
@@ -35,7 +35,7 @@ def fake():
 def trainable():
     """As `fake`, for replicas whose weights can be changed."""
     with contextlib.ExitStack() as made:
-        yield lambda *dialect, **settings: made.enter_context(contextlib.closing(Trainable(*dialect, **settings)))
+        yield lambda *backend, **settings: made.enter_context(contextlib.closing(Trainable(*backend, **settings)))
 
 
 @pytest.fixture
@@ -103,8 +103,8 @@ def bubblewrap():
 
 
 @pytest.fixture
-def act(family):
-    return Actor(*family("qwen3"))
+def scripted_model(family):
+    return ScriptedModel(*family("qwen3"))
 
 
 @pytest.fixture

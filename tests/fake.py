@@ -25,7 +25,7 @@ def experts(context):
 
 
 @dataclass
-class Call:
+class ReceivedRequest:
     id: str
     context: list
     params: dict
@@ -54,9 +54,9 @@ class Fake:
     `expand(ids, pngs)` gives the context of a request with images.
     """
 
-    def __init__(self, dialect="vllm", **settings):
-        self.dialect = dialect
-        self.model, self.version, self.weights = "org/tiny", "0.32.0" if dialect == "vllm" else "1.0.1", "default"
+    def __init__(self, backend="vllm", **settings):
+        self.backend = backend
+        self.model, self.version, self.weights = "org/tiny", "0.32.0" if backend == "vllm" else "1.0.1", "default"
         self.context, self.length, self.step_s, self.bias = 4096, 12, 0.0, 0.0
         self.cache = 'block_size="16",num_gpu_blocks="9000"'
         self.script = self.before = self.key = self.expand = None
@@ -115,7 +115,7 @@ class Fake:
                 connection.transport.close()
 
     def _pages(self):
-        if self.dialect == "sglang":
+        if self.backend == "sglang":
             server = {"version": self.version, "max_req_input_len": self.context - 1, "max_total_num_tokens": 100_000}
             server |= {"incremental_streaming_output": not self.cumulative, "sampling_mask_max_tokens": 64}
             return {
@@ -139,7 +139,7 @@ class Fake:
             names = {
                 "vllm": ("vllm:num_requests_running", "vllm:generation_tokens_total"),
                 "sglang": ("sglang:num_running_reqs", "sglang:realtime_tokens_total"),
-            }[self.dialect]
+            }[self.backend]
             lines = [
                 f'{name}{{a="b c"}} {n:.1f}' for name, n in zip(names, (len(self.running), self.generated), strict=True)
             ]
@@ -152,18 +152,20 @@ class Fake:
                 if name in self.running:
                     self.running[name].aborted = True
             return web.Response()
-        if path == "/inference/v1/generate" and self.dialect == "vllm":
+        if path == "/inference/v1/generate" and self.backend == "vllm":
             if not self.token_route:
                 raise web.HTTPForbidden
             if not body:
                 raise web.HTTPBadRequest
-            call = Call(f"generate-tokens-{body['request_id']}", body["token_ids"], body["sampling_params"], body)
+            call = ReceivedRequest(
+                f"generate-tokens-{body['request_id']}", body["token_ids"], body["sampling_params"], body
+            )
         elif path == "/v1/completions":
-            call = Call(f"cmpl-{body.get('request_id', id(body))}-0", body["prompt"], body, body)
+            call = ReceivedRequest(f"cmpl-{body.get('request_id', id(body))}-0", body["prompt"], body, body)
         elif path == "/generate" and "top_logprobs_num" in body:
             return _refusal(400, f"top_logprobs must be an integer in [0, {VOCABULARY}], got more")
         elif path == "/generate":
-            call = Call(body["rid"], body["input_ids"], body["sampling_params"], body)
+            call = ReceivedRequest(body["rid"], body["input_ids"], body["sampling_params"], body)
         else:
             raise web.HTTPNotFound
         return await self._generate(request, call)
@@ -231,7 +233,7 @@ class Fake:
 
     def _events(self, call, new, labels, cached):
         whole = call.context + call.sent
-        count = len(call.sent) if self.dialect == "sglang" and self.cumulative else new
+        count = len(call.sent) if self.backend == "sglang" and self.cumulative else new
         temperature = 1.0 if self.raw_logprobs else call.params["temperature"]
         at = range(len(whole) - count, len(whole))
         tokens, logprobs = (
@@ -240,7 +242,7 @@ class Fake:
         )
         spans = [{"version": label, "start": i} for i, label in enumerate(labels) if not i or label != labels[i - 1]]
         routed = experts(whole) if self.has_experts and call.ending else None
-        if self.dialect == "sglang":
+        if self.backend == "sglang":
             meta = {"completion_tokens": len(call.sent), "cached_tokens": cached, "weight_version": self.weights}
             meta["prompt_tokens"] = len(call.context)
             meta["output_token_logprobs"] = [[p, t, None] for p, t in zip(logprobs, tokens, strict=True)]

@@ -39,8 +39,8 @@ class Scripted(Engine):
         pass
 
 
-class Actor:
-    """Plays turns of text, the same in each sample, on a yard with this tokenizer."""
+class ScriptedModel:
+    """Generates fixed turns of text, the same in each sample, on a yard with this tokenizer."""
 
     def __init__(self, folder, tokenizer, end="<|im_end|>"):
         self.folder, self.tokenizer, self.end = str(folder), tokenizer, end

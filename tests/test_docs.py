@@ -223,4 +223,6 @@ def test_every_file_that_a_page_names_exists(page):
 def test_every_source_file_that_the_architecture_names_exists():
     paths = re.findall(r"`(\w+(?:/[\w/.]*|\.py))`", (ROOT / "docs" / "architecture.md").read_text())
     source = ROOT / "src" / "rollyard"
-    assert len(paths) > 50 and [path for path in paths if not ((source / path).exists() or (ROOT / path).exists())] == []
+    assert (
+        len(paths) > 50 and [path for path in paths if not ((source / path).exists() or (ROOT / path).exists())] == []
+    )

@@ -70,7 +70,7 @@ def test_random_faults_lose_nothing_and_leak_nothing(trainable, tmp_path):
             await episode.generate(max_tokens=10 + episode.row % 20)
             episode.append_tokens([7])
 
-    pool = [trainable(dialect, step_s=0.01) for dialect in ("vllm", "vllm", "sglang", "sglang")]
+    pool = [trainable(backend, step_s=0.01) for backend in ("vllm", "vllm", "sglang", "sglang")]
     (file := tmp_path / "pool").write_text("".join(f"{replica.url}\n" for replica in pool))
     done, counts, readings, ahead, next_row = threading.Event(), collections.Counter(), [], set(), 0
     end, trouble = time.monotonic() + SECONDS, threading.Thread(target=make_trouble, args=(pool, file, done, counts))

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from aiohttp import web
 
 from fake import Fake, logprob
@@ -17,10 +18,10 @@ STEP = 4  # what each version takes off a logprob; more than their range
 class Trainable(Fake):
     """`on[route]` is awaited before that route does its work, and may return a status to answer with."""
 
-    def __init__(self, dialect="vllm", admin_key=None, load_s=0.03, **settings):
+    def __init__(self, backend="vllm", admin_key=None, load_s=0.03, **settings):
         self.on, self.routes, self.admin_key, self.load_s = {}, [], admin_key, load_s
         self.flushes, self.asleep = 0, False
-        super().__init__(dialect, **{"step_s": 0.002} | settings)
+        super().__init__(backend, **{"step_s": 0.002} | settings)
 
     @property
     def held(self):
@@ -40,7 +41,7 @@ class Trainable(Fake):
 
     async def _handle(self, request):
         route = request.path[1:]
-        if request.method != "POST" or not (act := getattr(self, f"_{self.dialect}_{route}", None)):
+        if request.method != "POST" or not (handler := getattr(self, f"_{self.backend}_{route}", None)):
             return await super()._handle(request)
         if self.admin_key and request.headers.get("Authorization") != f"Bearer {self.admin_key}":
             raise web.HTTPForbidden
@@ -48,7 +49,7 @@ class Trainable(Fake):
         self.routes.append(route)
         if route in self.on and (status := await self.on[route]()):
             return web.json_response({"message": "scripted fault"}, status=status)
-        return await act(**body) or web.json_response({"success": True})
+        return await handler(**body) or web.json_response({"success": True})
 
     async def _load(self, folder):
         assert self.frozen
@@ -129,3 +130,20 @@ def wait_until(condition, limit_s=20):
     while not condition():
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.005)
+
+
+def kill_fleet():
+    (child,) = [c for c in psutil.Process().children() if c.status() != "zombie" and "FleetService" in str(c.cmdline())]
+    child.kill()
+    wait_until(lambda: not child.is_running() or child.status() == "zombie")
+
+
+def kill_fleet_once():
+    """Return a hook for one of a replica's routes."""
+    calls = itertools.count()
+
+    async def hook():
+        if next(calls) == 0:
+            kill_fleet()
+
+    return hook

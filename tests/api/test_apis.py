@@ -13,7 +13,7 @@ import tiny_vision
 from fake import assert_exact
 from rollyard import AsyncYard
 from rollyard.chat.images import data_url, to_png
-from scripted import Actor
+from scripted import ScriptedModel
 from serving import samples_in, serving, user
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -31,13 +31,13 @@ def claude(served, episode="e"):
     return anthropic.AsyncAnthropic(base_url=served.base(episode), api_key="none", max_retries=0)
 
 
-def assert_one_segment_as_sampled(act, out):
+def assert_one_segment_as_sampled(scripted_model, out):
     (segment,) = (sample := samples_in(out)["e"]).segments
-    assert [*segment.prompt_ids, *segment.response_ids] == act.engine.exchanges[-1].context + act.engine.exchanges[
+    assert [*segment.prompt_ids, *segment.response_ids] == scripted_model.engine.exchanges[
         -1
-    ].tokens
+    ].context + scripted_model.engine.exchanges[-1].tokens
     assert segment.response_ids[segment.response_mask == 1].tolist() == [
-        t for e in act.engine.exchanges for t in e.tokens
+        t for e in scripted_model.engine.exchanges for t in e.tokens
     ]
     assert [(use.arguments, use.result) for use in sample.tool_calls] == [({"a": 2}, "4"), ({"a": 3}, "6")]
     assert (sample.reward, sample.finish_reason, segment.turns) == (1, "stop", 2)
@@ -45,15 +45,17 @@ def assert_one_segment_as_sampled(act, out):
     return segment
 
 
-def by_context(act, turns=TURNS):
+def by_context(scripted_model, turns=TURNS):
     """The seed of each turn is new, so the script goes by whether the context has a response."""
-    yard = act.yard(turns, AsyncYard)
-    act.engine.script = lambda request, _: act.encode(turns[min(len(request.response), len(turns) - 1)] + act.end)
+    yard = scripted_model.yard(turns, AsyncYard)
+    scripted_model.engine.script = lambda request, _: scripted_model.encode(
+        turns[min(len(request.response), len(turns) - 1)] + scripted_model.end
+    )
     return yard
 
 
 @streamed
-async def test_openais_client_plays_a_tool_episode_that_has_the_templates_own_tokens(act, tmp_path, stream):
+async def test_openais_client_plays_a_tool_episode_that_has_the_templates_own_tokens(scripted_model, tmp_path, stream):
     async def ask():
         if not stream:
             return await client.chat.completions.create(model="m", messages=messages, tools=TOOLS)
@@ -62,7 +64,7 @@ async def test_openais_client_plays_a_tool_episode_that_has_the_templates_own_to
         async with client.chat.completions.stream(model="m", messages=messages, tools=tools, **options) as events:
             return await events.get_final_completion()
 
-    async with serving(by_context(act), out := tmp_path / "o.parquet") as served:
+    async with serving(by_context(scripted_model), out := tmp_path / "o.parquet") as served:
         client, messages = gpt(served), [user("Double 2 and 3.")]
         (first,) = (await ask()).choices
         calls = first.message.tool_calls
@@ -74,16 +76,18 @@ async def test_openais_client_plays_a_tool_episode_that_has_the_templates_own_to
         ]
         last = await ask()
         assert (last.choices[0].message.content, last.choices[0].finish_reason) == (TURNS[1], "stop")
-        assert [model.id async for model in client.models.list()] == [act.folder]
+        assert [model.id async for model in client.models.list()] == [scripted_model.folder]
         await served.finish("e", reward=1)
-    segment = assert_one_segment_as_sampled(act, out)
+    segment = assert_one_segment_as_sampled(scripted_model, out)
     assert last.usage.total_tokens == len(segment.prompt_ids) + len(segment.response_ids)
-    whole = act.tokenizer.apply_chat_template(segment.messages[:-1], TOOLS, tokenize=False, add_generation_prompt=True)
-    assert act.text(act.engine.exchanges[-1].context) == whole
+    whole = scripted_model.tokenizer.apply_chat_template(
+        segment.messages[:-1], TOOLS, tokenize=False, add_generation_prompt=True
+    )
+    assert scripted_model.text(scripted_model.engine.exchanges[-1].context) == whole
 
 
 @streamed
-async def test_anthropics_client_plays_the_same(act, tmp_path, stream):
+async def test_anthropics_client_plays_the_same(scripted_model, tmp_path, stream):
     async def ask():
         settings = {"model": "m", "max_tokens": 500, "messages": messages, "system": "Be brief.", "tools": tools}
         if not stream:
@@ -91,7 +95,7 @@ async def test_anthropics_client_plays_the_same(act, tmp_path, stream):
         async with client.messages.stream(**settings) as events:
             return await events.get_final_message()
 
-    async with serving(by_context(act), out := tmp_path / "o.jsonl") as served:
+    async with serving(by_context(scripted_model), out := tmp_path / "o.jsonl") as served:
         client, messages, tools = (
             claude(served),
             [user("Double 2 and 3.")],
@@ -101,13 +105,13 @@ async def test_anthropics_client_plays_the_same(act, tmp_path, stream):
         text, *uses = first.content
         assert (first.stop_reason, text.text, [(u.name, u.input) for u in uses]) == ("tool_use", "Let me see: é", CALLS)
         counted = await client.messages.count_tokens(model="m", messages=messages, system="Be brief.", tools=tools)
-        assert counted.input_tokens == first.usage.input_tokens == len(act.engine.exchanges[0].context)
+        assert counted.input_tokens == first.usage.input_tokens == len(scripted_model.engine.exchanges[0].context)
         results = [{"type": "tool_result", "tool_use_id": u.id, "content": r} for u, r in zip(uses, "46", strict=True)]
         messages += [{"role": "assistant", "content": first.content}, user(results)]
         last = await ask()
         assert (last.stop_reason, last.content[0].text) == ("end_turn", TURNS[1])
         await served.finish("e", reward=1)
-    assert_one_segment_as_sampled(act, out)
+    assert_one_segment_as_sampled(scripted_model, out)
 
 
 async def test_a_stream_comes_while_it_is_made_and_never_shows_a_call_or_a_stop_string(fake, family, tmp_path):
@@ -155,11 +159,11 @@ async def test_completions_of_text_and_of_ids_go_on_only_from_all_that_was_sampl
 
 
 async def test_images_come_as_data_from_both_clients(tmp_path):
-    act = Actor(
+    scripted_model = ScriptedModel(
         folder := tiny_vision.save(tmp_path / "tiny", "idefics3"), transformers.AutoTokenizer.from_pretrained(folder)
     )
     pngs = [to_png(tiny_vision.picture(seed)) for seed in (1, 2)]
-    async with serving(act.yard(["Hm."], AsyncYard), out := tmp_path / "o.parquet") as served:
+    async with serving(scripted_model.yard(["Hm."], AsyncYard), out := tmp_path / "o.parquet") as served:
         messages = []
         for png in pngs:
             messages.append(
@@ -173,7 +177,7 @@ async def test_images_come_as_data_from_both_clients(tmp_path):
         await claude(served, "other").messages.create(model="m", max_tokens=9, messages=[user(blocks)])
     (segment,), (other,) = (sample.segments for sample in samples_in(out).values())
     assert segment.images == pngs and segment.prompt_ids.tolist() == other.prompt_ids.tolist()
-    context, images = act.engine.exchanges[1].context, act.engine.exchanges[1].request.images
+    context, images = scripted_model.engine.exchanges[1].context, scripted_model.engine.exchanges[1].request.images
     assert [image.png for image in images] == pngs and context[slice(images[0].start, images[0].end)] == context[
         slice(images[1].start, images[1].end)
     ]

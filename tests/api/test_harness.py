@@ -16,7 +16,7 @@ import tiny_vision
 from fake import assert_exact
 from rollyard import AsyncYard, Sampling, Yard
 from rollyard.chat.images import to_png
-from scripted import Actor
+from scripted import ScriptedModel
 from trainable import until, versions_of
 
 PROGRAM = """
@@ -90,7 +90,7 @@ def test_a_sampled_image_token_is_an_error_here_too(tmp_path):
         await post(episode, messages=[{"role": "user", "content": [{"type": "image_url", "image_url": url}]}])
 
     folder = tiny_vision.save(tmp_path / "tiny", "idefics3")
-    (sample,) = Actor(folder, transformers.AutoTokenizer.from_pretrained(folder))(["a<image>"], agent=agent)
+    (sample,) = ScriptedModel(folder, transformers.AutoTokenizer.from_pretrained(folder))(["a<image>"], agent=agent)
     assert "sampled an image's token" in sample.error
 
 

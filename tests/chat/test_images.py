@@ -17,7 +17,7 @@ from rollyard.chat.images import from_png, to_png
 from rollyard.store.output import read_records, write_output
 from rollyard.store.records import flatten
 from rollyard.tools import ToolResult
-from scripted import Actor
+from scripted import ScriptedModel
 from tiny_vision import picture
 
 SHORT = Sampling(max_tokens=5, seed=3, ignore_eos=True, top_k=0)
@@ -29,8 +29,8 @@ def vision_model(tmp_path_factory):
 
 
 @pytest.fixture
-def act(vision_model):
-    return Actor(vision_model, transformers.AutoTokenizer.from_pretrained(vision_model))
+def scripted_model(vision_model):
+    return ScriptedModel(vision_model, transformers.AutoTokenizer.from_pretrained(vision_model))
 
 
 def encoded(image, kind="PNG", **options):
@@ -42,7 +42,7 @@ def user_turn(*parts):
     return [{"role": "user", "content": parts[0] if len(parts) == 1 else list(parts)}]
 
 
-def test_each_way_of_giving_an_image_has_the_processors_own_tokens(act, vision_model, tmp_path):
+def test_each_way_of_giving_an_image_has_the_processors_own_tokens(scripted_model, vision_model, tmp_path):
     png = encoded(picture(1))
     (tmp_path / "a.png").write_bytes(png)
     url, text = f"data:image/png;base64,{base64.b64encode(png).decode()}", {"type": "text", "text": "What?"}
@@ -56,7 +56,9 @@ def test_each_way_of_giving_an_image_has_the_processors_own_tokens(act, vision_m
     (tmp_path / "in.jsonl").write_text(json.dumps({"problem": "<image>What?", "images": ["a.png"]}))
     pq.write_table(pa.Table.from_pylist(rows[:1]), tmp_path / "in.parquet")
     samples = [
-        sample for source in (rows, tmp_path / "in.jsonl", tmp_path / "in.parquet") for sample in act(["x"], source)
+        sample
+        for source in (rows, tmp_path / "in.jsonl", tmp_path / "in.parquet")
+        for sample in scripted_model(["x"], source)
     ]
     processor = transformers.AutoProcessor.from_pretrained(vision_model)
     chat = processor.apply_chat_template(user_turn({"type": "image"}, text), add_generation_prompt=True, tokenize=False)
@@ -68,7 +70,7 @@ def test_each_way_of_giving_an_image_has_the_processors_own_tokens(act, vision_m
         assert segment.messages[0]["content"] == [{"type": "image"}, text]
 
 
-def test_a_bad_image_fails_its_row_alone(act, fake, model, tokenizer):
+def test_a_bad_image_fails_its_row_alone(scripted_model, fake, model, tokenizer):
     good = {"problem": "<image>?", "images": [picture(1)]}
     bad = {
         "2 images, and its messages have 1": {"images": [picture(1)] * 2},
@@ -80,9 +82,9 @@ def test_a_bad_image_fails_its_row_alone(act, fake, model, tokenizer):
         "images and token ids": {"prompt_token_ids": [1]},
         "videos": {"videos": ["a.mp4"]},
     }
-    *failed, last = act(["x"], [*(good | change for change in bad.values()), good])
+    *failed, last = scripted_model(["x"], [*(good | change for change in bad.values()), good])
     assert last.error is None and all(why in sample.error for why, sample in zip(bad, failed, strict=True))
-    assert "a model for text alone" in Actor(model, tokenizer)(["x"], [good])[0].error
+    assert "a model for text alone" in ScriptedModel(model, tokenizer)(["x"], [good])[0].error
 
 
 def test_rotation_and_transparency_are_resolved_before_any_engine_sees_them():
@@ -112,30 +114,30 @@ def test_the_embedded_engine_agrees_with_a_forward_pass_over_the_tensors(tmp_pat
     assert tiny_vision.worst_gap(folder, batch) > 0.01, "the check must notice a wrong image"
 
 
-def test_a_tool_can_return_an_image_and_the_budget_never_cuts_one_in_half(act, tmp_path):
+def test_a_tool_can_return_an_image_and_the_budget_never_cuts_one_in_half(scripted_model, tmp_path):
     def zoom():
         return ToolResult("Here: <image>", [picture(5)])
 
     turns = [families.hermes([("zoom", {})]), "I see"]
-    (sample,) = act(turns, tools=[zoom])
-    (image,) = (request := act.engine.exchanges[1].request).images
+    (sample,) = scripted_model(turns, tools=[zoom])
+    (image,) = (request := scripted_model.engine.exchanges[1].request).images
     assert sample.segments[0].images == [image.png] and request.marked_ids.count(image.mark) == 1
     mask = sample.segments[0].response_mask[image.start - len(request.prompt) : image.end - len(request.prompt)]
     assert len(mask) == image.end - image.start > 0 and not mask.any()
     for name in ("o.parquet", "o.jsonl"):
         write_output(tmp_path / name, flatten(sample), {})
         assert list(read_records(tmp_path / name)) == flatten(sample)
-    (cut,) = act(turns, tools=[zoom], max_tokens=image.end - len(request.prompt) - 2)
+    (cut,) = scripted_model(turns, tools=[zoom], max_tokens=image.end - len(request.prompt) - 2)
     assert (
         cut.finish_reason == "length" and not cut.segments[0].images and image.mark not in cut.segments[0].response_ids
     )
 
 
-def test_a_sampled_image_token_is_an_error_and_the_tensors_stay_usable(act):
-    (sample,) = act(["a<image>"], [{"problem": "<image>?", "images": [picture(1)]}])
-    assert "sampled an image's token" in sample.error and "pixel_values" not in act.batch.to_tensors()
-    with act.yard(["x"]) as yard:
-        act.engine.script = lambda request, turn: act.encode("a" if request.images else "<image>")
+def test_a_sampled_image_token_is_an_error_and_the_tensors_stay_usable(scripted_model):
+    (sample,) = scripted_model(["a<image>"], [{"problem": "<image>?", "images": [picture(1)]}])
+    assert "sampled an image's token" in sample.error and "pixel_values" not in scripted_model.batch.to_tensors()
+    with scripted_model.yard(["x"]) as yard:
+        scripted_model.engine.script = lambda request, turn: scripted_model.encode("a" if request.images else "<image>")
         batch = yard.generate([{"problem": "<image>?", "images": [picture(1)]}, {"problem": "?"}])
     assert batch.samples[1].error is None and batch.to_tensors()["response_mask"].sum(1).tolist() == [1, 0]
 

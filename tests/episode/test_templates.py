@@ -7,7 +7,7 @@ import pytest
 import families
 from fake import assert_exact
 from rollyard import Sampling, Yard
-from scripted import Actor, Scripted
+from scripted import Scripted, ScriptedModel
 
 WORDS = ["ab", "cab", "42", "x y", 'q"', "a\nb", "{}", "\\"]
 
@@ -110,10 +110,10 @@ def test_tool_output_that_spells_a_special_token_stays_text(family, name):
 
 
 def test_a_template_that_knows_no_tools_is_told_of_them_and_gets_results_from_the_user(family):
-    act = Actor(*family("gemma"), end="<end_of_turn>")
+    scripted_model = ScriptedModel(*family("gemma"), end="<end_of_turn>")
     call = families.hermes([("echo", {"text": "1"}), ("echo", {"text": "2"})])
-    act([call, "Done"], tools=[echo])
-    first, second = (act.text(exchange.context) for exchange in act.engine.exchanges)
+    scripted_model([call, "Done"], tools=[echo])
+    first, second = (scripted_model.text(exchange.context) for exchange in scripted_model.engine.exchanges)
     assert first.startswith("<bos><start_of_turn>user\nYou can use these tools:") and "Says it back." in first
     assert second.removeprefix(first + call) == (
         "<end_of_turn>\n<start_of_turn>user\n<tool_response>\n1\n</tool_response>\n"

@@ -13,7 +13,7 @@ import transformers
 import families
 import tiny_vision
 from rollyard import Sampling, Yard
-from scripted import Actor
+from scripted import ScriptedModel
 from updating import load, serves
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -64,7 +64,7 @@ def test_every_recipe_is_tested():
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_makes_rows_that_run_and_are_scored(name, act, tmp_path, monkeypatch):
+def test_a_recipe_makes_rows_that_run_and_are_scored(name, scripted_model, tmp_path, monkeypatch):
     rows, text, answer = RECIPES[name]
     datasets.Dataset.from_list([*rows, rows[0]]).to_parquet(tmp_path / "copy" / "train.parquet")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -75,10 +75,10 @@ def test_a_recipe_makes_rows_that_run_and_are_scored(name, act, tmp_path, monkey
     runpy.run_path(str(EXAMPLES / "recipes" / f"{name}.py"), run_name="__main__")
     if name == "geo3k":
         folder = tiny_vision.save(tmp_path / "model", "idefics3")
-        act = Actor(folder, transformers.AutoTokenizer.from_pretrained(folder))
-    samples = act([answer], out, tools=EXAMPLES / "search/tools.yaml" if name == "searchr1" else None)
+        scripted_model = ScriptedModel(folder, transformers.AutoTokenizer.from_pretrained(folder))
+    samples = scripted_model([answer], out, tools=EXAMPLES / "search/tools.yaml" if name == "searchr1" else None)
     assert [(sample.error, sample.reward) for sample in samples] == [(None, 1), (None, 0)]
-    assert text in act.text(samples[0].segments[0].prompt_ids)
+    assert text in scripted_model.text(samples[0].segments[0].prompt_ids)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +89,12 @@ def test_a_recipe_makes_rows_that_run_and_are_scored(name, act, tmp_path, monkey
         ("search", ("search", {"query": "capital of Bhutan"}), "Thimphu"),
     ],
 )
-def test_an_example_agent_finds_its_first_answer_with_its_tool(act, name, call, result, request):
+def test_an_example_agent_finds_its_first_answer_with_its_tool(scripted_model, name, call, result, request):
     if name == "code":
         request.getfixturevalue("bubblewrap")
     rows = EXAMPLES / name / "rows.jsonl"
     turns = [families.hermes([call]), f"<answer>{result}</answer>"]
-    first, *others = act(turns, rows, tools=EXAMPLES / name / "tools.yaml")
+    first, *others = scripted_model(turns, rows, tools=EXAMPLES / name / "tools.yaml")
     assert result in first.tool_calls[0].result and json.loads(rows.read_text().splitlines()[0])["answer"] == result
     assert first.reward == 1 and [sample.reward for sample in others] == [0, 0, 0]
 

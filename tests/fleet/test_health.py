@@ -154,7 +154,7 @@ async def test_requests_that_were_cancelled_or_failed_leave_no_load_behind(fake,
         await until(lambda: all(replica.up for replica in fleet.pool.replicas))
         assert not any(replica.requests.open for replica in fleet.pool.replicas)
         if scheduler == "rollyard":
-            assert not any(state.requests or state.claims for state in fleet.policy.state.replicas)
+            assert not any(state.requests or state.samples for state in fleet.policy.state.replicas)
         else:
             assert not any(fleet.policy.in_flight.values())
         batch = await yard.generate(rows(200)[100:], sampling=LONG)

@@ -124,7 +124,7 @@ def test_another_release_is_refused():
     assert "supports verl from 0.9.1 and below 0.10, and this is 0.8.0" in said
 
 
-def test_a_tool_of_verls_own_base_class_runs_under_rollyard(act, tmp_path):
+def test_a_tool_of_verls_own_base_class_runs_under_rollyard(scripted_model, tmp_path):
     (tmp_path / "counting.py").write_text(
         "from verl.tools.base_tool import BaseTool\n"
         "from verl.tools.schemas import ToolResponse\n"
@@ -136,6 +136,6 @@ def test_a_tool_of_verls_own_base_class_runs_under_rollyard(act, tmp_path):
     schema = {"type": "function", "function": {"name": "count", "description": "Letters.", "parameters": properties}}
     entry = {"class_name": "counting.Count", "config": {"type": "native"}, "tool_schema": schema}
     (tmp_path / "tools.yaml").write_text(json.dumps({"tools": [entry]}))
-    (sample,) = act([families.hermes([("count", {"word": "yard"})]), "4"], tools=tmp_path / "tools.yaml")
+    (sample,) = scripted_model([families.hermes([("count", {"word": "yard"})]), "4"], tools=tmp_path / "tools.yaml")
     assert [(use.result, use.reward) for use in sample.tool_calls] == [("4", 0.5)]
     assert sys.modules["verl.tools.base_tool"].__file__.endswith("verl/tools/base_tool.py")

@@ -88,7 +88,7 @@ def test_epochs_have_their_own_order_and_noise_and_the_seed_repeats_them(fake, t
 
 
 @pytest.mark.parametrize("bound", [0, 1])
-def test_filtered_groups_are_replaced_and_failed_ones_stay_in_sight(fake, bound):
+def test_filtered_groups_are_replaced_and_failed_ones_are_delivered(fake, bound):
     async def agent(episode):
         await episode.generate()
         return 1 / (episode.row != 4) * (episode.sample if episode.row % 3 == 0 else 1)
@@ -311,16 +311,18 @@ def test_sys_exit_in_keep_is_an_error(fake):
         assert yard.generate(rows(1)).samples[0].error is None
 
 
-def test_tools_run_beside_the_fleet(fake, act):
+def test_tools_run_beside_the_fleet(fake, scripted_model):
     def whose() -> str:
         """Names a process."""
         return str(os.getpid())
 
     def script(call):
-        called = "tool_response" in act.text(call.context).rpartition("Hi?")[2]
-        return act.encode("Done.<|im_end|>" if called else '<tool_call>{"name": "whose"}</tool_call><|im_end|>')
+        called = "tool_response" in scripted_model.text(call.context).rpartition("Hi?")[2]
+        return scripted_model.encode(
+            "Done.<|im_end|>" if called else '<tool_call>{"name": "whose"}</tool_call><|im_end|>'
+        )
 
-    with Yard([fake(script=script).url], model=act.folder) as yard:
+    with Yard([fake(script=script).url], model=scripted_model.folder) as yard:
         settings = {"tools": [whose], "reward": lambda messages: len(messages), "max_staleness": 1}
         (batch,) = yard.stream([{"question": "Hi?"}], groups_per_batch=1, **settings)
     (sample,) = batch

@@ -27,7 +27,8 @@ def processes_named(name):
             stat = path.read_text()
         except OSError:
             continue
-        if f"({name}) " in stat and f"({name}) Z" not in stat:
+        # The flag PF_EXITING is set from the moment that a process begins to exit, before it closes its files.
+        if f"({name}) " in stat and not int(stat.rpartition(")")[2].split()[6]) & 4:
             found.append(path)
     return found
 
@@ -123,11 +124,11 @@ async def test_code_does_not_outlive_a_killed_run(process_name, kind):
     await until(lambda: not processes_named(process_name), 20)
 
 
-def test_the_model_is_told_what_its_code_did(act):
+def test_the_model_is_told_what_its_code_did(scripted_model):
     programs = ["```python\nprint(6 * 7)\n```", "1 / 0", "x = 1", "while True: print(1)", ""]
     calls = [("code_interpreter", {"code": code}) for code in programs] + [("short", {"code": "while True: pass"})]
     tools = [Code(seconds=50, output_bytes=500), Code(seconds=1, name="short")]
-    (sample,) = act([families.hermes(calls), "ok"], tools=tools)
+    (sample,) = scripted_model([families.hermes(calls), "ok"], tools=tools)
     results = [use.result for use in sample.tool_calls]
     expected = [
         "42\n",
@@ -141,15 +142,15 @@ def test_the_model_is_told_what_its_code_did(act):
     assert (sample.error, sample.finish_reason) == (None, "tool_output")
 
 
-def test_without_a_sandbox_code_is_refused_unless_the_user_opts_in(act, monkeypatch, tmp_path):
+def test_without_a_sandbox_code_is_refused_unless_the_user_opts_in(scripted_model, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     turns = [families.hermes([("code_interpreter", {"code": "print(2)"})]), "```\nx = 1\n```"]
     rows = [{"question": "?", "answer": ["assert x == 1"]}]
     for settings in ({"tools": [Code()]}, {"reward": "code"}):
         with pytest.raises(SetupError, match=r"bwrap is not on the PATH.*--sandbox none"):
-            act(turns, rows, **settings)
-        assert not act.engine.exchanges
-    (sample,) = act(turns, rows, tools=[Code()], reward="code", sandbox="none")
+            scripted_model(turns, rows, **settings)
+        assert not scripted_model.engine.exchanges
+    (sample,) = scripted_model(turns, rows, tools=[Code()], reward="code", sandbox="none")
     assert (sample.tool_calls[0].result, sample.reward) == ("2\n", 1)
 
 
@@ -178,12 +179,12 @@ def test_the_code_reward_runs_test_cases(text, tests, score):
     assert rewards.code(text=text, answer=tests)["score"] == score
 
 
-def test_rows_choose_the_code_reward_and_one_without_test_cases_is_a_bad_row(act):
+def test_rows_choose_the_code_reward_and_one_without_test_cases_is_a_bad_row(scripted_model):
     rows = [
         {"question": "?", "answer": answer, "data_source": "code"} for answer in ("assert double(1) == 2", "42", [])
     ]
-    good, *bad = act([DOUBLE], rows)
+    good, *bad = scripted_model([DOUBLE], rows)
     assert (good.reward, good.reward_info) == (1, {"passed": 1, "cases": 1})
     assert all("no test cases" in sample.error for sample in bad)
     with pytest.raises(InputError, match="must be `local`"):
-        act(["x"], sandbox="docker")
+        scripted_model(["x"], sandbox="docker")

@@ -14,7 +14,7 @@ from rollyard import AsyncYard
 from rollyard.store.journal import Journal
 from rollyard.store.output import read_header
 from rollyard.yard.runtime import allow_sockets
-from scripted import Actor
+from scripted import ScriptedModel
 from serving import GatewayClient, address, samples_in, serving, user
 from trainable import until
 
@@ -32,10 +32,11 @@ def plain(fake, family):
 async def test_whatever_an_agent_does_to_its_history_each_trained_token_has_the_context_it_was_sampled_in(
     family, tmp_path, name
 ):
-    rng, act = random.Random(0), Actor(*family(name), families.FAMILIES[name].after_text)
-    yard = act.yard([""], AsyncYard)
-    act.engine.script = lambda *_: (
-        [token for letter in rng.choices("abxy", k=6) for token in act.encode(letter)] + act.encode(act.end)
+    rng, scripted_model = random.Random(0), ScriptedModel(*family(name), families.FAMILIES[name].after_text)
+    yard = scripted_model.yard([""], AsyncYard)
+    scripted_model.engine.script = lambda *_: (
+        [token for letter in rng.choices("abxy", k=6) for token in scripted_model.encode(letter)]
+        + scripted_model.encode(scripted_model.end)
     )
     async with serving(yard, out := tmp_path / "o.parquet") as served:
         histories, segments = [[user("Go.")]], 0
@@ -56,7 +57,10 @@ async def test_whatever_an_agent_does_to_its_history_each_trained_token_has_the_
         starts = [at for at in range(1, len(ids)) if mask[at] and not mask[at - 1]]
         sampled += [(ids[:at], ids[at : mask.index(0, at)]) for at in starts]
         assert_exact(segment)
-    assert sorted(sampled) == sorted((e.context, e.tokens) for e in act.engine.exchanges) and 1 < len(segments) < 25
+    assert (
+        sorted(sampled) == sorted((e.context, e.tokens) for e in scripted_model.engine.exchanges)
+        and 1 < len(segments) < 25
+    )
 
 
 async def test_an_edit_a_repeat_a_choice_and_a_parallel_branch_each_begin_a_segment(plain, tmp_path):

@@ -86,7 +86,7 @@ def module(tmp_path):
     return name
 
 
-def test_verls_lifecycle_for_each_call(act, tools_file, module, monkeypatch):
+def test_verls_lifecycle_for_each_call(scripted_model, tools_file, module, monkeypatch):
     monkeypatch.setenv("WORD", "hello")
     config = {"type": "native", "greeting": "${oc.env:WORD,hi}"}
     path = tools_file({"class_name": f"{module}.Newer", "config": config, "tool_schema": SCHEMA})
@@ -95,7 +95,7 @@ def test_verls_lifecycle_for_each_call(act, tools_file, module, monkeypatch):
     def reward(data_source, solution_str, ground_truth, extra_info):
         return sum(extra_info["tool_rewards"])
 
-    (sample,) = act(guess_turns("1", "raise", "2"), ROWS, tools=path, reward=reward, isolate_reward=False)
+    (sample,) = scripted_model(guess_turns("1", "raise", "2"), ROWS, tools=path, reward=reward, isolate_reward=False)
     created, released = ("create", {"create_kwargs": {"truth": "4"}}), ("release", {})
     assert [step for size in (2, 4, 6) for step in (created, ("execute", size), released)] == sys.modules[module].LOG
     assert [(use.result, use.reward, use.info) for use in sample.tool_calls] == [
@@ -103,18 +103,22 @@ def test_verls_lifecycle_for_each_call(act, tools_file, module, monkeypatch):
         ("Error in the call of check: ValueError: no good", None, None),
         ("hello check 3", 0.25, {"m": 1}),
     ]
-    assert sample.reward == 0.5 and act.batch.groups[0].prompt.tools == [SCHEMA]
+    assert sample.reward == 0.5 and scripted_model.batch.groups[0].prompt.tools == [SCHEMA]
     assert had_verl or "verl" not in sys.modules or sys.modules["verl"].__spec__
 
 
-def test_verls_older_lifecycle_for_each_trajectory(act, tools_file, module):
+def test_verls_older_lifecycle_for_each_trajectory(scripted_model, tools_file, module):
     path = tools_file({"class_name": f"{module}.Older", "config": {"type": "native"}})
-    (sample,) = act(guess_turns("1", "2"), ROWS, tools=path, reward=lambda: {"score": 2, "more": 3})
+    (sample,) = scripted_model(guess_turns("1", "2"), ROWS, tools=path, reward=lambda: {"score": 2, "more": 3})
     log, executed = sys.modules[module].LOG, ("execute", {"e": 1})
     assert log == [("create", "4"), executed, executed, ("calc_reward", {"c": 1}), ("release", {})]
     assert sample.reward_info == {"tool_rewards": {"check": 1.0}, "more": 3} and sample.tool_calls[0].reward == -0.5
     log.clear()
-    assert act(guess_turns("down"), ROWS, tools=path)[0].error and log == [("create", "4"), executed, ("release", {})]
+    assert scripted_model(guess_turns("down"), ROWS, tools=path)[0].error and log == [
+        ("create", "4"),
+        executed,
+        ("release", {}),
+    ]
 
 
 def test_verls_own_class_names_map_to_ours(tools_file):

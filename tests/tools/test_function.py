@@ -54,7 +54,7 @@ def test_a_plain_schema_is_what_transformers_makes():
     assert Function(add).schemas == [get_json_schema(add)]
 
 
-def test_arguments_become_their_types_and_results_become_text(act):
+def test_arguments_become_their_types_and_results_become_text(scripted_model):
     class Counter:
         async def __call__(self, by: int = 1, secret: str = ""):
             return [by, secret]
@@ -63,16 +63,16 @@ def test_arguments_become_their_types_and_results_become_text(act):
     turn = families.hermes(
         [("plot", {"points": [{"x": "1.5"}], "schema": "dots"}), ("count", {}), ("count", {"secret": "t"})]
     )
-    (sample,) = act([turn, "ok"], tools=[plot, bound])
+    (sample,) = scripted_model([turn, "ok"], tools=[plot, bound])
     drawn, counted, refused = (use.result for use in sample.tool_calls)
     assert drawn == '{"sum": 1.5, "kind": "dots", "row": 0, "title": null}' and counted == '[1, "s"]'
     assert "secret: Extra inputs" in refused
 
 
-def test_what_cannot_be_a_tool_is_refused(act):
+def test_what_cannot_be_a_tool_is_refused(scripted_model):
     def odd(thing: Function):
         pass
 
     for tools, message in (([lambda: 1], "lambda"), ([odd], "no schema .* odd"), ([plot, Function(plot)], "two tools")):
         with pytest.raises(InputError, match=message):
-            act(["x"], tools=tools)
+            scripted_model(["x"], tools=tools)

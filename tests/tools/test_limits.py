@@ -50,7 +50,7 @@ class CountingTool(Tool):
         self.log["close"] += 1
 
 
-async def test_4096_episodes_at_once_with_failing_and_hanging_calls_all_come_out_once(act, advance_clock):
+async def test_4096_episodes_at_once_with_failing_and_hanging_calls_all_come_out_once(scripted_model, advance_clock):
     all_running = asyncio.Event()
 
     async def work(episode):
@@ -66,9 +66,10 @@ async def test_4096_episodes_at_once_with_failing_and_hanging_calls_all_come_out
     children, open_files = set(psutil.Process().children()), len(os.listdir("/proc/self/fd"))
     tool = CountingTool(work, concurrency=4096, timeout_s=1000)
     prompts = [{"question": f"{row}?"} for row in range(512)]
-    async with act.yard(TURNS, AsyncYard) as yard:
+    async with scripted_model.yard(TURNS, AsyncYard) as yard:
         call = asyncio.create_task(yard.generate(prompts, n=8, tools=[tool], reward=lambda: 1.0, isolate_reward=False))
-        await until(lambda: all_running.is_set() and len(tool.open_episodes) == len(range(0, 4096, 20)), 200)
+        # Every sample but the hanging ones must be scored first, or its reward's time limit would pass too.
+        await until(lambda: yard._runtime.counters.samples.total() == 4096 - len(range(0, 4096, 20)), 200)
         advance_clock(1000)
         samples = (await call).samples
     assert [(s.row, s.sample) for s in samples] == list(itertools.product(range(512), range(8)))
@@ -78,25 +79,25 @@ async def test_4096_episodes_at_once_with_failing_and_hanging_calls_all_come_out
     assert set(psutil.Process().children()) == children and len(os.listdir("/proc/self/fd")) <= open_files + 2
 
 
-async def test_the_cap_holds_across_rollouts(act):
+async def test_the_cap_holds_across_rollouts(scripted_model):
     tool = CountingTool(lambda episode: asyncio.sleep(0.05), concurrency=3)
-    async with act.yard(TURNS, AsyncYard) as yard:
+    async with scripted_model.yard(TURNS, AsyncYard) as yard:
         batches = await asyncio.gather(*(yard.generate([{"question": "?"}], n=30, tools=[tool]) for _ in range(2)))
     assert (tool.max_running, tool.log) == (3, {"open": 1, "close": 1})
     assert all(s.reward_info == {"tool_rewards": {"work": 0.5}} for batch in batches for s in batch)
 
 
-def test_calls_begin_no_faster_than_the_rate(act):
+def test_calls_begin_no_faster_than_the_rate(scripted_model):
     starts = []
-    samples = act(TURNS, n=12, tools=[Function(lambda: starts.append(time.time()), name="work", rate=10)])
+    samples = scripted_model(TURNS, n=12, tools=[Function(lambda: starts.append(time.time()), name="work", rate=10)])
     # The first call's own start would not do as the origin, because its thread may be late.
     first_queued = min(event.queued for s in samples for event in s.segments[0].events if event.kind == "tool")
     assert len(starts) == 12 and max(starts) - first_queued > 10 / 10
 
 
-async def test_cancelling_releases_everything_and_the_yard_goes_on(act):
+async def test_cancelling_releases_everything_and_the_yard_goes_on(scripted_model):
     tool = CountingTool(lambda episode: asyncio.sleep(1000 * episode.metadata["slow"]), concurrency=4)
-    async with act.yard(TURNS, AsyncYard) as yard:
+    async with scripted_model.yard(TURNS, AsyncYard) as yard:
         call = asyncio.create_task(yard.generate([{"question": "?", "slow": 1}], n=10, tools=[tool]))
         await until(lambda: tool.running == 4)
         call.cancel()
@@ -106,7 +107,7 @@ async def test_cancelling_releases_everything_and_the_yard_goes_on(act):
     assert [sample.error for sample in batch] == [None] * 10
 
 
-async def test_a_function_that_spins_is_ended_at_its_deadline(act, advance_clock):
+async def test_a_function_that_spins_is_ended_at_its_deadline(scripted_model, advance_clock):
     threads = []
 
     def work():
@@ -114,7 +115,7 @@ async def test_a_function_that_spins_is_ended_at_its_deadline(act, advance_clock
         while True:
             pass
 
-    async with act.yard(TURNS, AsyncYard) as yard:
+    async with scripted_model.yard(TURNS, AsyncYard) as yard:
         call = asyncio.create_task(yard.generate([{"question": "?"}], tools=[Function(work, timeout_s=1000)]))
         await until(lambda: threads)
         advance_clock(1000)

@@ -30,9 +30,9 @@ def check_batch(batch):
     return identity.split()
 
 
-def test_over_stdio_one_server_lasts_for_the_yard_and_comes_back_if_it_dies(act):
+def test_over_stdio_one_server_lasts_for_the_yard_and_comes_back_if_it_dies(scripted_model):
     tool, turns = Mcp(SERVER, env={"GREETING": "hi"}, timeout_s=20), list(TURNS)
-    with act.yard(turns) as yard:
+    with scripted_model.yard(turns) as yard:
         first = check_batch(yard.generate(ROWS, n=20, tools=[tool]))
         assert check_batch(yard.generate(ROWS, tools=[tool])) == first and first[1] == "hi"
         turns[0] = families.hermes([("fail", {"how": "die"})])
@@ -43,7 +43,7 @@ def test_over_stdio_one_server_lasts_for_the_yard_and_comes_back_if_it_dies(act)
     assert second != first and not os.path.exists(f"/proc/{second[0]}")
 
 
-async def test_over_http_with_an_image_and_a_hang(act):
+async def test_over_http_with_an_image_and_a_hang(scripted_model):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     with subprocess.Popen([*SERVER, str(port)]) as process:
@@ -53,12 +53,15 @@ async def test_over_http_with_an_image_and_a_hang(act):
                     break
                 time.sleep(0.1)
             url = f"http://127.0.0.1:{port}/mcp"
-            act(TURNS, n=10, tools=[Mcp(url, only=["add", "who"], headers={"X-Key": "k"})])
-            assert check_batch(act.batch)[0] == str(process.pid) and len(act.batch.groups[0].prompt.tools) == 2
-            (hung,) = act([families.hermes([("fail", {"how": "hang"})])], tools=[Mcp(url, timeout_s=0.5)])
+            scripted_model(TURNS, n=10, tools=[Mcp(url, only=["add", "who"], headers={"X-Key": "k"})])
+            assert (
+                check_batch(scripted_model.batch)[0] == str(process.pid)
+                and len(scripted_model.batch.groups[0].prompt.tools) == 2
+            )
+            (hung,) = scripted_model([families.hermes([("fail", {"how": "hang"})])], tools=[Mcp(url, timeout_s=0.5)])
             assert "no answer within 0.5 s" in hung.error
             with pytest.raises(InputError, match="has no tool 'sub'"):
-                act(TURNS, tools=[Mcp(url, only=["sub"])])
+                scripted_model(TURNS, tools=[Mcp(url, only=["sub"])])
             await (tool := Mcp(url)).open()
             assert (await tool.call(ToolCall("draw", {}), None)).images[0].startswith(b"\x89PNG")
             await tool.close()
@@ -66,4 +69,4 @@ async def test_over_http_with_an_image_and_a_hang(act):
             process.kill()
     for gone in (url, [sys.executable, "-c", "pass"], ["./no-such-program"]):
         with pytest.raises(SetupError, match="cannot be used"):
-            act(TURNS, tools=[Mcp(gone)])
+            scripted_model(TURNS, tools=[Mcp(gone)])

@@ -13,7 +13,7 @@ from torch import bfloat16, empty
 import tiny
 from rollyard import InputError, RollyardError, SetupError, Yard
 from rollyard.checkpoint.folder import read_folder
-from trainable import Trainable
+from trainable import Trainable, kill_fleet_once
 from updating import load, nudged
 
 
@@ -135,3 +135,17 @@ def test_vllm_on_a_cpu_gets_a_tied_tensor_under_both_names(trainable, tmp_path, 
         yard.update_weights(folder)
         yard.update_weights(load(folder))
     assert ["lm_head.weight" in each and "model.embed_tokens.weight" in each for each in names] == [on_cpu] * 2
+
+
+@pytest.mark.parametrize("route", ["begin_weight_update", "update_weights_from_tensor", "end_weight_update"])
+def test_an_update_whose_fleet_process_is_killed_raises_and_the_next_one_succeeds(pool, model, route):
+    options = {"transport": "handles", "dtype": "bfloat16"}
+    with Yard([replica.url for replica in pool]) as yard:
+        list(yard.stream([[11, 12]], groups_per_batch=1, max_staleness=1))  # which moves the fleet to its process
+        pool[0].on[route] = kill_fleet_once()
+        with pytest.raises(RollyardError, match="call update_weights again"):
+            yard.update_weights(nudged(load(model), 1), **options)
+        update = yard.update_weights(trained := nudged(load(model), 2), **options)
+        samples = yard.generate([[11, 12]], n=8).samples
+    assert not update.missed and all(replica.has(trained) and not replica.frozen for replica in pool)
+    assert {version for sample in samples for version in sample.segments[0].versions} == {update.version}

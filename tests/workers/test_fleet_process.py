@@ -1,32 +1,12 @@
 """The fleet's child process is killed, at different moments."""
 
-import itertools
-
-import psutil
 import pytest
 
 from fake import rows
 from rollyard import RollyardError, Sampling, Yard
-from trainable import versions_of, wait_until
+from trainable import kill_fleet, kill_fleet_once, versions_of, wait_until
 
 STREAM = {"sampling": Sampling(max_tokens=60, ignore_eos=True, seed=1), "groups_per_batch": 2, "max_staleness": 2}
-
-
-def kill_fleet():
-    (child,) = [c for c in psutil.Process().children() if c.status() != "zombie" and "FleetService" in str(c.cmdline())]
-    child.kill()
-    wait_until(lambda: not child.is_running() or child.status() == "zombie")
-
-
-def kill_once():
-    """Return a hook for one of a replica's routes."""
-    calls = itertools.count()
-
-    async def hook():
-        if next(calls) == 0:
-            kill_fleet()
-
-    return hook
 
 
 async def two_turns(episode):
@@ -56,7 +36,7 @@ def test_an_update_that_is_cut_off_is_made_again(trainable, weights, route):
     replicas = [trainable(), trainable()]
     with Yard([replica.url for replica in replicas]) as yard:
         samples = list(next(stream := yard.stream(rows(12), **STREAM)))
-        replicas[0].on[route] = kill_once()
+        replicas[0].on[route] = kill_fleet_once()
         assert yard.update_weights(weights(1)).version == 1
         samples += [sample for batch in stream for sample in batch]
         assert {version for sample in yard.generate(rows(8)) for version in versions_of(sample)} == {1}

@@ -33,7 +33,7 @@ class _CalledFunction(msgspec.Struct):
     arguments: str | dict[str, Any] = ""
 
 
-class _Call(msgspec.Struct):
+class _ToolCall(msgspec.Struct):
     function: _CalledFunction
     id: str = ""
 
@@ -41,7 +41,7 @@ class _Call(msgspec.Struct):
 class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-import uvloop
 
 from rollyard.cli import options
 from rollyard.errors import InputError
@@ -48,6 +47,8 @@ def bench(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the figures, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Compare scheduling policies on one batch: simulated (Qwen3-4B on H200s unless told), or on real engines."""
+    import uvloop
+
     options.check_writable(json, plot)
     if workload == "client":
         from rollyard.bench.client import compare_clients

@@ -5,7 +5,6 @@ import resource
 from typing import Annotated
 
 import typer
-import uvloop
 
 from rollyard.cli import options
 from rollyard.errors import InputError, RollyardError
@@ -30,6 +29,8 @@ def doctor(
 
     Exit status: 0 if a run can go ahead, 1 if not.
     """
+    import uvloop
+
     from rollyard.engines.registry import make_engines
     from rollyard.fleet import discovery
     from rollyard.fleet.checks import diagnose

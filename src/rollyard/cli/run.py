@@ -1,23 +1,17 @@
 """`rollyard run`."""
 
-import asyncio
 import gc
 import importlib
 import os
 import re
-import signal
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
-import uvloop
 from typer import Option
 
 from rollyard.cli import options
-from rollyard.errors import InputError, Stopped
-
-T = TypeVar("T")
+from rollyard.errors import InputError
 
 
 def run(
@@ -103,7 +97,7 @@ def run(
     gc.set_threshold(1_000_000, 20, 20)
     if engines:
         _import_numpy_without_threads()
-    from rollyard.process.tasks import run_until_complete
+    from rollyard.process.tasks import run_until_signal
     from rollyard.prompts import Layout
     from rollyard.rollout.config import GenerateOptions, RolloutConfig
     from rollyard.types import Sampling
@@ -121,8 +115,7 @@ def run(
         raise InputError("there is nothing to generate with: pass --model, or --engine with a server's URL")
     file_run = FileRun(source=prompts, out=out, mode=mode, config=RolloutConfig(**keywords))
     yard = AsyncYard(engine_options=options.engine_options(engine_option), **options.flags_for(YardConfig, context))
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        summary = run_until_complete(runner.get_loop(), _until_signal(file_run.run(yard)))
+    summary = run_until_signal(file_run.run(yard))
     print("\n".join([*summary.lines(), f"{'output':<11} {out} (seed {file_run.config.seed})"]))
     gc.freeze()  # or the interpreter spends a second on its way out, looking for cycles in torch
     raise typer.Exit(1 if summary.errors else 0)
@@ -144,22 +137,3 @@ def _import_numpy_without_threads() -> None:
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         importlib.import_module("numpy")
         del os.environ["OPENBLAS_NUM_THREADS"]
-
-
-async def _until_signal(work: Coroutine[Any, Any, T]) -> T:
-    """Run until a signal stops it in good order. A second signal ends the process, and loses no finished sample."""
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
-    signals = signal.SIGINT, signal.SIGTERM
-
-    def stop(number: int, frame: object) -> None:
-        for each in signals:
-            signal.signal(each, signal.SIG_DFL)
-        os.write(2, b"stopping; interrupt again to quit at once\n")
-        loop.call_soon_threadsafe(task.cancel)
-
-    for number in signals:
-        signal.signal(number, stop)
-    try:
-        return await task
-    except asyncio.CancelledError:
-        raise Stopped("interrupted before any work") from None

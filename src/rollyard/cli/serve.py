@@ -1,20 +1,16 @@
 """`rollyard serve`."""
 
-import asyncio
 import gc
 import os
-import signal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-import uvloop
 from typer import Option
 
 from rollyard.cli import options
 from rollyard.errors import InputError
 
-GRACE_S = 30.0
 GATEWAY_PORT, PICKER_PORT = 8080, 9002
 
 
@@ -49,11 +45,20 @@ def serve(
     config: options.Config = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs in front of a pool, and record each episode."""
-    settings = options.engine_options(engine_option)
+    import asyncio
+
+    import uvloop
+
+    from rollyard.process.tasks import set_on_signal
+
+    settings, stop = options.engine_options(engine_option), asyncio.Event()
     if picker:
         if out or not engines:
             raise InputError("with --picker, pass an --engine for each replica, and no --out")
-        return uvloop.run(_pick(engines, host, PICKER_PORT if port is None else port, scheduler, pool_wait_s, settings))
+        from rollyard.serve.picker import run_picker
+
+        port = PICKER_PORT if port is None else port
+        return uvloop.run(run_picker(engines, host, port, scheduler, pool_wait_s, settings))
     if not (out and (model or engines)):
         raise InputError("pass --out, and --model or --engine; or --picker")
     gc.set_threshold(100_000, 20, 20)
@@ -80,10 +85,9 @@ def serve(
     )
     model = model or uvloop.run(served_model(engines or [], settings))
     yard = AsyncYard(engine_options=settings, **options.flags_for(YardConfig, context) | {"model": model})
-    stop = asyncio.Event()
 
     def ready() -> None:
-        _set_on_signal(stop)
+        set_on_signal(stop)
         gc.freeze()
         url = URL.build(scheme="http", host=host, port=listener.getsockname()[1])
         print(f"serving on {url}; an episode's base URL is {url}/episodes/ID/v1", flush=True)
@@ -91,26 +95,3 @@ def serve(
     with listen(host, GATEWAY_PORT if port is None else port) as listener:
         summary = uvloop.run(service.run(yard, listener, ready, stop))
     return print("\n".join([*summary.lines(), f"{'output':<11} {out}"]) if summary else "no episode was recorded")
-
-
-async def _pick(
-    engines: list[str], host: str, port: int, scheduler: str, pool_wait_s: float, settings: dict[str, Any]
-) -> None:
-    from rollyard.engines.registry import make_engines
-    from rollyard.serve.picker import Picker
-
-    make_engines(engines, None, None, settings)  # so that a wrong URL or option is refused now
-    server = Picker(scheduler, settings, pool_wait_s)
-    _set_on_signal(stop := asyncio.Event())
-    try:
-        bound, up = await server.start(engines, host, port), len(server.broker.serving)
-        print(f"picking on {host}:{bound} among {len(engines)} replicas, of which {up} are up", flush=True)
-        await stop.wait()
-    finally:
-        await server.close(GRACE_S)
-
-
-def _set_on_signal(stop: asyncio.Event) -> None:
-    loop = asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))

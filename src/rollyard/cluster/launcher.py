@@ -87,11 +87,11 @@ class EngineProcess:
             self._log.unlink(missing_ok=True)
 
     def _new_log_path(self) -> Path:
-        stem = self._name.replace(" ", "-")
+        name = self._name.replace(" ", "-")
         if self._log_dir:
             (folder := Path(self._log_dir).expanduser()).mkdir(parents=True, exist_ok=True)
-            return folder / f"{stem}.log"
-        with tempfile.NamedTemporaryFile(prefix=f"rollyard-{stem}-", suffix=".log", delete=False) as file:
+            return folder / f"{name}.log"
+        with tempfile.NamedTemporaryFile(prefix=f"rollyard-{name}-", suffix=".log", delete=False) as file:
             return Path(file.name)
 
     def _log_lines(self) -> list[str]:

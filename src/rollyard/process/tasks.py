@@ -3,16 +3,21 @@
 import asyncio
 import contextlib
 import ctypes
+import os
+import signal
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from rollyard.errors import describe
+import uvloop
+
+from rollyard.errors import Stopped, describe
 
 T = TypeVar("T")
 _deferred: list[tuple[Callable[[], Any], asyncio.Future[Any]]] = []
 THREAD_NAME = "rollyard-call"
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def run_until_complete(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, T]) -> T:
@@ -29,6 +34,31 @@ def run_until_complete(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any
             work, result = _deferred.pop(0)
             result.set_result(work())
     return task.result()
+
+
+def run_until_signal(main: Coroutine[Any, Any, T]) -> T:
+    """Run a command, and cancel it at SIGINT or SIGTERM. A second signal ends the process at once."""
+
+    def stop(*_: object) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        os.write(2, b"stopping; interrupt again to quit at once\n")
+        loop.call_soon_threadsafe(task.cancel)
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        task = (loop := runner.get_loop()).create_task(main)
+        for number in STOP_SIGNALS:
+            signal.signal(number, stop)
+        try:
+            return run_until_complete(loop, asyncio.wait_for(task, None))
+        except asyncio.CancelledError:
+            raise Stopped("interrupted before any work") from None
+
+
+def set_on_signal(stop: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
 
 
 async def outside_loop(work: Callable[[], T]) -> T:

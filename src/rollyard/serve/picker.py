@@ -12,17 +12,20 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rollyard.engines.registry import make_engines
 from rollyard.errors import InputError, SetupError, Stopped
 from rollyard.fleet.broker import Broker, Placement
 from rollyard.fleet.replica import Replica
 from rollyard.llmd.ext_proc import DESTINATION, OPTIONS, SERVICE, chunks, grpc, messages, read_headers
 from rollyard.llmd.session import resolve
+from rollyard.process.tasks import set_on_signal
 from rollyard.schedule import Ticket
 from rollyard.seeds import digest
 from rollyard.types import MAX_TOKEN_ID, Tokens, as_tokens
 
 MAX_BODY_BYTES = 256 << 20
 EXPECTED_PER_REPLICA = 16
+GRACE_S = 30.0
 _Response = messages.ProcessingResponse
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"  # of gRPC's health check
 # By default gRPC turns away streams once a thousand wait to be accepted, and those that wait for 30 s.
@@ -232,3 +235,18 @@ class PrefixIndex:
             self._replicas.move_to_end(keys[-1])
         if len(self._replicas) > MAX_PREFIXES:
             self._replicas.popitem(last=False)
+
+
+async def run_picker(
+    engines: list[str], host: str, port: int, scheduler: str, pool_wait_s: float, settings: dict[str, Any]
+) -> None:
+    """Run `rollyard serve --picker` until a signal stops it."""
+    make_engines(engines, None, None, settings)  # so that a wrong URL or option is refused now
+    server = Picker(scheduler, settings, pool_wait_s)
+    set_on_signal(stop := asyncio.Event())
+    try:
+        bound, up = await server.start(engines, host, port), len(server.broker.serving)
+        print(f"picking on {host}:{bound} among {len(engines)} replicas, of which {up} are up", flush=True)
+        await stop.wait()
+    finally:
+        await server.close(GRACE_S)
