@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import typer
@@ -119,6 +120,13 @@ def test_help_imports_nothing_heavy(words):
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "Usage" in done.stdout and not loaded & {"numpy", "aiohttp", "pyarrow", "rich", "torch", "yaml", "asyncio"}
+
+
+def test_a_run_does_not_import_pandas(cli, fake, tmp_path):
+    pq.write_table(pa.table({"prompt_token_ids": [[11, 12]]}), tmp_path / "in.parquet")
+    env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    imports = cli("run", "in.parquet", "--engine", fake().url, "--out", "out.parquet", env=env)
+    assert "pyarrow.parquet" in imports and "pandas.core" not in imports
 
 
 def test_the_flags_are_pinned():

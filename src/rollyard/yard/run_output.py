@@ -6,6 +6,7 @@ Samples go to a journal, which becomes the file at the end. Addresses and limits
 import contextlib
 import dataclasses
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -68,6 +69,10 @@ def earlier_settings(out: Path, mode: OutputMode, journal: Journal) -> dict[str,
 def finish(out: Path, journal: Journal, summary: Summary) -> Summary:
     """Write the journal's samples to the output file, and count them in the summary."""
     assert journal.header
+    if sys.modules.setdefault("pandas", None) is None:  # type: ignore[arg-type]
+        # pyarrow imports pandas for its first array, if it can. That takes 0.3 s, and the command is about to exit.
+        output.to_table([])
+        del sys.modules["pandas"]
     output.write_output(out, summary.counting(journal.records()), journal.header | {"timeline": journal.timeline})
     return summary
 
