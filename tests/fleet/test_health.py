@@ -6,7 +6,6 @@ import itertools
 import time
 
 import pytest
-from virtual_time import in_virtual_time
 
 from fake import assert_whole, rows
 from rollyard import AsyncYard, Sampling
@@ -19,6 +18,7 @@ from rollyard.fleet.replica import Replica
 from rollyard.schedule.choice import choose
 from rollyard.types import TurnRequest, as_tokens
 from trainable import until, versions_of
+from virtual_time import in_virtual_time
 
 LONG = Sampling(max_tokens=32, ignore_eos=True, seed=1)
 

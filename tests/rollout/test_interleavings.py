@@ -4,10 +4,8 @@ import asyncio
 import json
 import logging
 import random
-import selectors
 import time
 from collections import Counter
-from unittest import mock
 
 import pytest
 
@@ -16,25 +14,9 @@ from rollyard import AsyncYard, RollyardError, Sampling
 from rollyard.engines import Control, Engine, Failed, Info, Load, Refused, Unavailable
 from rollyard.fleet.health import Timeouts
 from trainable import STEP, versions_of
+from virtual_time import in_virtual_time
 
 RUNS, PARTS = 1000, 4
-LIMIT_S = 3000  # of virtual time, in which any run that is not stuck has long ended
-
-
-class Clock(selectors.DefaultSelector):
-    now = 0.0
-
-    def select(self, timeout=None):
-        assert timeout is not None and self.now < LIMIT_S, "deadlock"
-        self.now += timeout + 1e-9
-        return []
-
-
-def in_virtual_time(work):
-    clock = Clock()
-    runner = asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock))
-    with mock.patch("time.monotonic", lambda: clock.now), runner:
-        runner.run(work)
 
 
 class ModelReplica(Engine):
