@@ -10,6 +10,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
+from rollyard.api.base import sse_event
 from rollyard.api.server import has_key, json_response
 from rollyard.engines.base import Engine, Output, Request
 from rollyard.engines.control import Receiver
@@ -80,7 +81,7 @@ class EngineServer:
                 if done and (error := work.exception()):
                     chunk.error = StreamError(str(error), 400 if isinstance(error, Refused) else 500)
                 if chunk.tokens or done:
-                    await response.write(b"data: %s\n\n" % msgspec.json.encode(chunk))
+                    await response.write(sse_event(chunk))
                 if done or chunk.finish:
                     return response
         except ConnectionError:

@@ -151,9 +151,8 @@ class GatewayService:
         """Serve until `stop` is set. Return the output's summary, or None if no episode was recorded."""
         with run_output.open_journal(self.out) as journal:
             try:
-                if (earlier := run_output.earlier_settings(self.out, self.mode, journal)) and not earlier.get(
-                    "gateway"
-                ):
+                earlier = run_output.earlier_settings(self.out, self.mode, journal)
+                if earlier and not earlier.get("gateway"):
                     raise InputError(f"{self.out} is from `rollyard run`, not from a gateway: choose another --out")
                 async with yard, yard._runtime.open_rollout(self.config) as rollout:
                     runtime, context, fleet = yard._runtime, rollout.runner.context, yard._runtime.fleet

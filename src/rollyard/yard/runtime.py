@@ -80,8 +80,8 @@ class Runtime:
             if self.closed:
                 raise RollyardError(CLOSED)
             fleet = self.fleet = self.fleet or await self._start_fleet()
-            movable = isinstance(fleet, Fleet) and fleet.is_idle and all(fleet.pool.config.urls)
-            if runs_ahead and movable and isinstance(fleet, Fleet) and not self._fleet_users:
+            may_move = runs_ahead and not self._fleet_users
+            if may_move and isinstance(fleet, Fleet) and fleet.is_idle and all(fleet.pool.config.urls):
                 await self._move_to_child(fleet)
             return self.fleet
 
